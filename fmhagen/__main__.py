@@ -1,0 +1,5 @@
+import sys
+
+from fmhagen.cli import main
+
+sys.exit(main())

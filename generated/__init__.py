@@ -1,0 +1,1 @@
+"""One module for each shipped spec, written by `fmhagen build specs`."""
