@@ -1,0 +1,47 @@
+"""The softmax scale, and what a finished row gives."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32
+
+LOG2_E = 1.4426950408889634
+LN_2 = 0.6931471805599453
+NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+
+
+class Scale(NamedTuple):
+    """The softmax scale in base 2, as `early * late`.
+
+    `late` rides in the FMA that subtracts the row maximum. That needs a positive factor, and a small one, since the
+    FMA does not round as the maximum did. Any other scale is `early`: it multiplies the scores before they are masked.
+    """
+
+    is_early: Boolean
+    early: Float32
+    late: Float32
+
+
+def split_scale(scale: Float32) -> Scale:
+    factor = scale * LOG2_E
+    is_early = (factor < 1e-30) | (factor > 2.0)
+    return Scale(is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor)))
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def inverse_sum(row_sum: Float32) -> Float32:
+    """A row that sees no key has a sum of 0, and an output of 0."""
+    return Float32(cutlass.select_(row_sum == 0.0, 0.0, cute.arch.rcp_approx(row_sum)))
+
+
+def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
+    return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
+
+
+def natural_max(row_max: Float32, row_sum: Float32) -> Float32:
+    """The row maximum as callers see it: in natural-log units, and -inf for a row that sees no key."""
+    return Float32(cutlass.select_(row_sum == 0.0, -Float32.inf, row_max * LN_2))

@@ -1,0 +1,115 @@
+"""A plan for people (`explain`, and each module's docstring) and for programs (`explain --json`)."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from .plan.allocator import MemoryMap, Region
+from .plan.model import Attention, Plan
+from .plan.warps import Role
+
+
+def describe(plan: Plan) -> str:
+    sections = [_title(plan.attention), _choices(plan), _roles(plan), _channels(plan)]
+    if plan.tmem:
+        sections.append(_memory(plan.tmem, f"{plan.tmem.used} used, {plan.tmem_allocated} allocated"))
+    sections.append(_memory(plan.smem, f"{plan.smem.used} used of {plan.smem.memory.capacity}"))
+    return "\n\n".join(sections)
+
+
+def as_json(plan: Plan) -> dict[str, object]:
+    attention = plan.attention
+    return {
+        "arch": attention.arch,
+        "dtype": attention.dtype,
+        "head_dim": {"qk": attention.head_dim_qk, "v": attention.head_dim_v},
+        "mask": attention.mask.model_dump(),
+        "tiler": {"q": plan.tile_q, "kv": plan.tile_kv, "v": plan.tile_v},
+        "operands": {"q": plan.q_source, "p": plan.p_source, "v": "k" if attention.v_is_k else None},
+        "softmax": {
+            "normalize": attention.normalize,
+            "lse": attention.lse,
+            "rescale_threshold": plan.rescale_threshold,
+            "polynomial_exp2": plan.polynomial_exp2,
+        },
+        "schedule": {"cluster": plan.cluster},
+        "roles": [asdict(role) for role in plan.roles],
+        "channels": [
+            {"name": c.name, "stages": c.stages, "from": c.producer.role.name, "to": c.consumer.role.name}
+            for c in plan.channels
+        ],
+        "tmem": {
+            "columns_used": plan.tmem.used if plan.tmem else 0,
+            "columns_allocated": plan.tmem_allocated,
+            "regions": _regions_json(plan.tmem) if plan.tmem else [],
+        },
+        "smem": {"bytes": plan.smem.used, "regions": _regions_json(plan.smem)},
+    }
+
+
+def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
+    return [asdict(region) | {"end": region.end} for region in layout.regions]
+
+
+def _title(attention: Attention) -> str:
+    qk, v = attention.head_dim_qk, attention.head_dim_v
+    parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
+    if attention.v_is_k:
+        parts.append("V read from K")
+    if not attention.normalize:
+        parts.append("unnormalized")
+    return f"Attention forward for {attention.arch}: {', '.join(parts)}."
+
+
+def _mask(attention: Attention) -> str:
+    mask = attention.mask
+    if not attention.masked:
+        return "no mask"
+    sides = " and ".join(f"{n} {side}" for side, n in (("left", mask.left), ("right", mask.right)) if n is not None)
+    return f"{'causal' if (mask.left, mask.right) == (None, 0) else f'window of {sides}'} ({mask.align})"
+
+
+def _choices(plan: Plan) -> str:
+    rows = [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"]]
+    if plan.tile_v < plan.attention.head_dim_v:
+        rows.append(["V", f"in slices of {plan.tile_v} columns"])
+    rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
+    grown = f"when a score passes the row's maximum by 2^{plan.rescale_threshold:g}"
+    rows.append(["rescale", grown if plan.rescale_threshold else "whenever a row's maximum grows"])
+    if plan.polynomial_exp2:
+        rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
+    if plan.cluster > 1:
+        rows.append(["cluster", f"{plan.cluster} CTAs share each K and V load"])
+    return _table("Choices", rows)
+
+
+def _roles(plan: Plan) -> str:
+    return _table("Warps", [[_warps(r), r.name, f"{r.registers} registers", r.job] for r in plan.roles])
+
+
+def _warps(role: Role) -> str:
+    return f"{role.first_warp}-{role.end_warp - 1}" if role.warps > 1 else str(role.first_warp)
+
+
+def _channels(plan: Plan) -> str:
+    rows = [
+        [c.name, f"{c.producer.role.name} -> {c.consumer.role.name}", f"{c.stages} slot{'s' * (c.stages > 1)}"]
+        for c in plan.channels
+    ]
+    return _table("Channels", rows)
+
+
+def _memory(layout: MemoryMap, summary: str) -> str:
+    rows = [[region.name, f"[{region.start}, {region.end})", _shape(region)] for region in layout.regions]
+    return _table(f"{layout.memory.name} {layout.memory.unit}: {summary}", rows)
+
+
+def _shape(region: Region) -> str:
+    size = f"{region.stages} x {region.size}" if region.stages > 1 else str(region.size)
+    return f"{size} inside {region.reuses}" if region.reuses else size
+
+
+def _table(heading: str, rows: Sequence[Sequence[str]]) -> str:
+    """Columns widen in steps of 8, so that a changed number seldom moves the other rows of a diff."""
+    widths = [(max(map(len, column)) + 9) // 8 * 8 for column in zip(*rows, strict=True)]
+    lines = ["".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    return "\n".join([heading, *(f"    {line.rstrip()}" for line in lines)])

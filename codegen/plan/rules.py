@@ -1,0 +1,68 @@
+"""Rules that hold on both architectures."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ..errors import Fix, Key, Refusal
+from ..spec import Spec
+from .hardware import TMA_ALIGN
+from .model import Attention
+
+T = TypeVar("T")
+
+DEFAULT_RESCALE_THRESHOLD = 8.0  # P stays under 2^8, far from fp16's limit
+
+
+def read_attention(spec: Spec) -> Attention:
+    dims, mask, softmax = spec.head_dim, spec.mask, spec.softmax
+    for name, size in dims:
+        if size % TMA_ALIGN:
+            raise Refusal(("head_dim", name), f"head_dim {size} is not a multiple of {TMA_ALIGN}, which TMA needs")
+    if spec.operands.v == "k" and dims.v > dims.qk:
+        raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
+    if mask.left is None and mask.right is None and "align" in mask.model_fields_set:
+        raise Refusal(("mask", "align"), "`mask.align` has no effect without `left` or `right`")
+    if not softmax.normalize and softmax.lse is not None:
+        raise Refusal(
+            ("softmax", "lse"),
+            "`softmax.lse` has no effect with `normalize: false`, which returns row_max and row_sum",
+            fixes=[Fix(("softmax",), {"lse": None})],
+        )
+    return Attention(
+        arch=spec.arch,
+        dtype=spec.dtype,
+        head_dim_qk=dims.qk,
+        head_dim_v=dims.v,
+        mask=mask,
+        v_is_k=spec.operands.v == "k",
+        normalize=softmax.normalize,
+        lse=softmax.normalize and softmax.lse is not False,
+    )
+
+
+def rescale_threshold(spec: Spec) -> float:
+    """With a threshold, the row maximum may lag. A kernel that returns it therefore keeps it exact unless asked."""
+    if spec.softmax.rescale_threshold is not None:
+        return spec.softmax.rescale_threshold
+    return DEFAULT_RESCALE_THRESHOLD if spec.softmax.normalize else 0.0
+
+
+def choose(key: Key, given: T | None, allowed: Sequence[T], where: str) -> Sequence[T]:
+    """The values left for `key`: the spec's own, which must be allowed, or all that are, the most wanted first."""
+    if given is None:
+        return allowed
+    if given not in allowed:
+        *others, last = map(str, sorted(allowed, key=lambda value: (len(str(value)), str(value))))
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise Refusal(
+            key,
+            f"`{'.'.join(key)}` must be {listed} {where}, not {given}",
+            fixes=[Fix(key[:-1], {key[-1]: value}) for value in allowed],
+        )
+    return [given]
+
+
+def refuse_if_set(key: Key, given: object, reason: str) -> None:
+    """A key that would not change the kernel is an error, not something to ignore."""
+    if given is not None:
+        raise Refusal(key, f"`{'.'.join(key)}` has no effect: {reason}", fixes=[Fix(key[:-1], {key[-1]: None})])
