@@ -1,0 +1,1 @@
+"""fmhagen's Hopper kernels beside FlashAttention-4, cuDNN and FFPA."""

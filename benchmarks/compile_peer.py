@@ -1,0 +1,76 @@
+"""Compile one peer for some rows, with no GPU: `python -m benchmarks.compile_peer PEER INDEX.json LABEL...`."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from benchmarks.grid import FA4, FFPA, ROWS, Row
+from benchmarks.peers import read_index
+from fmhagen.runtime import trace
+from fmhagen.runtime.compiler import c_compiler
+from fmhagen.runtime.tensors import DTYPES
+
+PACKAGES = {FA4: "flash-attn-4", FFPA: "ffpa-attn"}
+
+
+class WatchedCache(dict[object, Any]):
+    """Takes the place of a peer's compile cache, to learn which kernel a call asked for."""
+
+    asked: object = None
+
+    def __contains__(self, key: object) -> bool:
+        self.asked = key
+        return super().__contains__(key)
+
+
+def front_end(peer: str) -> Any:
+    if peer == FA4:
+        return importlib.import_module("flash_attn.cute.interface")._flash_attn_fwd
+    # FFPA's packages look for a GPU as they initialise, so they are registered without being run.
+    for package in ("ffpa_attn", "ffpa_attn.cute"):
+        if not (spec := importlib.util.find_spec(package)):
+            raise ModuleNotFoundError(package)
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module("ffpa_attn.cute._ffpa_fwd_sm90")._ffpa_attn_forward_sm90
+
+
+def call_with_fake_tensors(forward: Any, row: Row) -> None:
+    with FakeTensorMode():
+        shapes = [(row.batch, row.seq, heads, row.head_dim) for heads in (row.heads_q, row.heads_kv, row.heads_kv)]
+        tensors = [torch.empty(shape, dtype=DTYPES[row.dtype], device="cuda") for shape in shapes]
+        forward(*tensors, causal=row.causal, return_lse=True)
+
+
+def link(compiled: Any, library: Path) -> None:
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        trace.write_object(compiled, file.name)
+        subprocess.run([c_compiler(), "-shared", "-o", library, file.name, trace.runtime_archive()], check=True)
+
+
+def main(peer: str, index_path: Path, labels: list[str]) -> None:
+    forward = front_end(peer)
+    forward.compile_cache = cache = WatchedCache()
+    index = read_index(index_path)
+    index["versions"][peer] = importlib.metadata.version(PACKAGES[peer])
+    linked: dict[object, str] = {}
+    for row in (row for row in ROWS if row.label in labels):
+        call_with_fake_tensors(forward, row)
+        if cache.asked not in linked:
+            linked[cache.asked] = f"{peer}-{hashlib.sha256(row.label.encode()).hexdigest()[:8]}.so"
+            link(cache[cache.asked], index_path.with_name(linked[cache.asked]))
+        index["libraries"][row.label] = linked[cache.asked]
+        index_path.write_text(json.dumps(index, indent=2))
+        print(f"{peer}: {row.label}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,70 @@
+"""FlashAttention-4 and FFPA as libraries compiled ahead of time, which a GPU host calls with no DSL."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.grid import FA4, FFPA, Row
+from fmhagen.bench.workload import Attention
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.loader import open_library
+from fmhagen.verify.trial import Inputs
+
+# What each peer's kernel takes after (q, k, v, out, lse, scale): features that are switched off here. These follow
+# the versions in requirements.txt.
+_UNUSED_ARGUMENTS = {FA4: (*[None] * 9, (None, None), *[None] * 3), FFPA: (None,) * 5}
+
+
+def prepare(rows: Sequence[Row], folder: Path) -> None:
+    """Compile, for each row, the kernel that the peer's own front end picks for its shape."""
+    folder.mkdir(parents=True, exist_ok=True)
+    environment = os.environ | {
+        "CUTE_DSL_ARCH": "sm_90a",
+        "FLASH_ATTENTION_ARCH": "sm_90a",
+        "FLASH_ATTENTION_NUM_SMS": "132",
+    }
+    for peer in _UNUSED_ARGUMENTS:
+        done = _index(folder, peer)["libraries"]
+        if labels := [row.label for row in rows if peer in row.peers and row.label not in done]:
+            command = [sys.executable, "-m", "benchmarks.compile_peer", peer, str(index_path(folder, peer)), *labels]
+            if subprocess.run(command, env=environment).returncode:
+                raise KernelError(f"{peer} did not compile: run `pip install --no-deps -r benchmarks/requirements.txt`")
+
+
+def contender(folder: Path, peer: str, row: Row, inputs: Inputs) -> Attention:
+    """Like our kernels, it allocates its results on each call and writes the LSE."""
+    libraries = _index(folder, peer)["libraries"]
+    if row.label not in libraries:
+        raise KernelError(f"{folder} has no {peer} for {row.label}: run the prepare step")
+    launch, unused = open_library(folder / libraries[row.label]), _UNUSED_ARGUMENTS[peer]
+    batch, seq, heads, dim = inputs.q.shape
+
+    def call() -> torch.Tensor:
+        out = torch.empty_like(inputs.q)
+        lse = torch.empty((batch, heads, seq), dtype=torch.float32, device=out.device)
+        launch(*inputs, out, lse, dim**-0.5, *unused)
+        return out
+
+    return call
+
+
+def versions(folder: Path) -> dict[str, str]:
+    return {name: version for peer in _UNUSED_ARGUMENTS for name, version in _index(folder, peer)["versions"].items()}
+
+
+def index_path(folder: Path, peer: str) -> Path:
+    return folder / f"{peer}.json"
+
+
+def _index(folder: Path, peer: str) -> dict[str, dict[str, str]]:
+    return read_index(index_path(folder, peer))
+
+
+def read_index(path: Path) -> dict[str, dict[str, str]]:
+    """The peer's version, and its library for each row's label."""
+    return json.loads(path.read_text()) if path.exists() else {"versions": {}, "libraries": {}}

@@ -1,0 +1,32 @@
+"""What one run measured, as it is stored in JSON."""
+
+import statistics
+from typing import Literal
+
+import pydantic
+
+from benchmarks.grid import GEMM, OURS
+
+
+class Measurement(pydantic.BaseModel):
+    tflops: dict[str, float]  # by contender
+    misses: dict[str, list[str]]  # of each contender whose result was wrong
+
+    @property
+    def ratio(self) -> float | None:
+        """Our speed over that of the fastest peer."""
+        peers = [speed for name, speed in self.tflops.items() if name not in (OURS, GEMM)]
+        return self.tflops[OURS] / max(peers) if peers else None
+
+
+class Results(pydantic.BaseModel):
+    format: Literal[1] = 1
+    gpu: str
+    versions: dict[str, str]
+    gemm_tflops: list[float]  # timed now and then between the rows
+    rows: dict[str, Measurement]  # by label
+
+    def share_of_gemm(self, label: str) -> float:
+        """Against the GEMM that took turns with this row if there was one, and otherwise the run's median."""
+        tflops = self.rows[label].tflops
+        return tflops[OURS] / (tflops.get(GEMM) or statistics.median(self.gemm_tflops))

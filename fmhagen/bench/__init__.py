@@ -1,0 +1,1 @@
+"""Time kernels against each other, fairly."""

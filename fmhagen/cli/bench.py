@@ -1,0 +1,97 @@
+"""Time kernels on a GPU beside torch's fused attention backends.
+
+The figures are TFLOP/s. A contender is timed only if its result is right.
+"""
+
+import argparse
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from fmhagen.cli import arguments
+from fmhagen.runtime.errors import KernelError
+from fmhagen.sources import targets_of
+
+if TYPE_CHECKING:
+    from fmhagen.bench.workload import Workload
+    from fmhagen.runtime.kernel import Kernel
+
+LENGTHS = (1024, 4096, 16384)
+BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_specs(parser)
+    arguments.add_bundle(parser)
+    parser.add_argument("--seq", type=_count, action="append", help="a length; may be repeated (default: 1k, 4k, 16k)")
+    parser.add_argument("--batch", type=_count, help="default: as many as make 32k tokens")
+    parser.add_argument("--heads", type=_heads, metavar="Q[/KV]", help="default: 2048 / head_dim")
+
+
+def run(args: argparse.Namespace) -> int:
+    targets = targets_of(args.specs)
+
+    import torch
+
+    from fmhagen.bench.workload import Workload
+    from fmhagen.runtime.loader import load_target
+
+    right = True
+    for target in targets:
+        kernel = load_target(target, args.bundle)
+        with torch.cuda.device(next(iter(kernel.sm_counts))):
+            print(f"{target} on {torch.cuda.get_device_name()}, TFLOP/s")
+            print(_row("", ["fmhagen", *BACKENDS, "ratio"]))
+            for seq in args.seq or LENGTHS:
+                workload = Workload.of(kernel.interface, seq, args.batch, args.heads)
+                try:
+                    right &= _report(kernel, workload)
+                except torch.OutOfMemoryError:
+                    raise KernelError(f"{workload} does not fit in the GPU's free memory") from None
+    return 0 if right else 1
+
+
+def _report(kernel: "Kernel", workload: "Workload") -> bool:
+    """Print one row, whose ratio is ours to the best backend's. Returns whether our result was right."""
+    from torch.nn.attention import SDPBackend
+
+    from fmhagen.bench.timing import compare
+    from fmhagen.bench.workload import ours, sdpa
+
+    inputs = workload.inputs(next(iter(kernel.sm_counts)))
+    check = workload.checker(inputs)
+    contenders = {"fmhagen": ours(kernel, inputs)}
+    if misses := check(contenders["fmhagen"]):
+        print(f"fmhagen: error: {kernel.name} is wrong at {workload}: {misses[0]}", file=sys.stderr)
+        return False
+    cells = dict.fromkeys(["fmhagen", *BACKENDS, "ratio"], "-")
+    for name, backend in BACKENDS.items():
+        if call := sdpa(getattr(SDPBackend, backend), inputs, kernel.interface.mask):
+            if check(call):
+                cells[name] = "wrong"
+            else:
+                contenders[name] = call
+    seconds = compare(contenders)
+    cells |= {name: f"{workload.flops / taken / 1e12:.0f}" for name, taken in seconds.items()}
+    if others := [taken for name, taken in seconds.items() if name != "fmhagen"]:
+        cells["ratio"] = f"{min(others) / seconds['fmhagen']:.2f}"
+    print(_row(str(workload), list(cells.values())), flush=True)
+    return True
+
+
+def _row(label: str, cells: list[str]) -> str:
+    return f"  {label:36}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _heads(text: str) -> tuple[int, int]:
+    first, slash, second = text.partition("/")
+    heads_q, heads_kv = _count(first), _count(second if slash else first)
+    if heads_q % heads_kv:
+        raise argparse.ArgumentTypeError(f"{heads_q} query heads are no multiple of {heads_kv} KV heads")
+    return heads_q, heads_kv

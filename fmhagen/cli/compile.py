@@ -1,0 +1,51 @@
+"""Compile kernels into a bundle, with no GPU.
+
+A machine that has the bundle runs them with neither the DSL nor a C compiler. The bundle keeps what it already holds.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fmhagen.cli import arguments
+from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.compiler import dsl_version
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.target import Target
+from fmhagen.sources import targets_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_specs(parser)
+    parser.add_argument("-o", dest="bundle", type=Path, required=True, help="the bundle's folder")
+    arguments.add_emulate(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return 0 if compile_all(targets_of(args.specs, args.emulate), Bundle(args.bundle)) else 1
+
+
+def compile_all(targets: Sequence[Target], bundle: Bundle) -> bool:
+    """Compile on every core, with a line for each kernel. One that fails does not stop the rest."""
+    dsl_version()  # these two would fail for every kernel alike
+    bundle.entries()
+    succeeded = True
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
+    try:
+        for target, job in [(target, pool.submit(bundle.ensure, target)) for target in targets]:
+            try:
+                entry = job.result()
+            except KernelError as error:
+                print(f"{target}: error: {error}", file=sys.stderr)
+                succeeded = False
+                continue
+            costs = f"{entry.registers} registers, {entry.spill_bytes} bytes of spills"
+            print(f"{target}: {costs}, compiled in {entry.seconds} s", flush=True)
+            if entry.lints:
+                print(entry.lints, file=sys.stderr)
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
+    return succeeded

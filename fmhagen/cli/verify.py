@@ -1,0 +1,67 @@
+"""Check kernels on a GPU against a float64 reference.
+
+Runs every case that applies to each kernel, and fails on any miss.
+"""
+
+import argparse
+import sys
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from fmhagen.cli import arguments
+from fmhagen.runtime.errors import KernelError
+from fmhagen.sources import targets_of
+
+if TYPE_CHECKING:
+    from fmhagen.runtime.kernel import Kernel
+
+MISSES_SHOWN = 6  # for each case
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_specs(parser)
+    arguments.add_bundle(parser)
+    arguments.add_emulate(parser)
+    parser.add_argument("--case", action="append", metavar="NAME", help="run only this case; may be repeated")
+
+
+def run(args: argparse.Namespace) -> int:
+    targets = targets_of(args.specs, args.emulate)
+
+    from fmhagen.runtime.loader import load_target
+    from fmhagen.verify.cases import CASES
+
+    if unknown := [name for name in args.case or () if name not in CASES]:
+        print(f"fmhagen verify: error: no case is named {unknown[0]}; they are {', '.join(CASES)}", file=sys.stderr)
+        return 2
+    failed = []
+    for target in targets:
+        print(target, flush=True)
+        try:
+            kernel = load_target(target, args.bundle)
+        except KernelError as error:
+            print(f"fmhagen: error: {error}", file=sys.stderr)
+            failed.append(target.module.name)
+            continue
+        if not _report(kernel, args.case):
+            failed.append(target.module.name)
+    summary = f"{len(targets) - len(failed)} of {len(targets)} kernels passed"
+    print(f"{summary}; failed: {', '.join(failed)}" if failed else summary)
+    return 1 if failed else 0
+
+
+def _report(kernel: "Kernel", names: Collection[str] | None) -> bool:
+    from fmhagen.verify import verify
+
+    verdicts = []
+    for outcome in verify(kernel, names):
+        verdicts.append(not outcome.misses)
+        figures = f"{outcome.checks:2} checks, relative error {outcome.worst_error:.1e}, {outcome.seconds:.2f} s"
+        lines = [f"  {'FAIL' if outcome.misses else 'ok':4} {outcome.case:21} {figures}"]
+        lines += [f"       {miss}" for miss in outcome.misses[:MISSES_SHOWN]]
+        if len(outcome.misses) > MISSES_SHOWN:
+            lines.append(f"       and {len(outcome.misses) - MISSES_SHOWN} more")
+        print("\n".join(lines), flush=True)
+    if not verdicts:
+        print("  FAIL none of the named cases applies to this kernel")
+    return bool(verdicts) and all(verdicts)

@@ -1,0 +1,63 @@
+"""From what a user names (a spec, a folder, a shipped name or a generated module) to what the runtime takes."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+import fmhagen.specs
+from fmhagen.codegen.build import find_specs, module_text
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.module import Module
+from fmhagen.runtime.target import Target
+
+Source = str | os.PathLike[str] | ModuleType
+
+
+def shipped_specs() -> dict[str, Path]:
+    return {spec.stem: spec for spec in find_specs([Path(fmhagen.specs.__file__).parent])}
+
+
+def module_of(source: Source) -> Module:
+    path = _path_of(source)
+    if path.suffix == ".py":
+        return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
+    return Module.parse(path.stem, module_text(path))
+
+
+def target_of(source: Source, emulate: bool = False) -> Target:
+    """Emulation applies to sm_100a alone, so that one command can take the specs of both architectures."""
+    module = module_of(source)
+    if emulate and module.interface.arch == "sm_100a":
+        from fmhagen.emulate import Emulator
+
+        return Target(module, Emulator())
+    return Target(module)
+
+
+def targets_of(arguments: Iterable[str], emulate: bool = False) -> list[Target]:
+    """The targets of a command line, where a folder stands for its specs."""
+    paths = [path for argument in map(Path, arguments) for path in _expand(argument)]
+    return [target_of(path, emulate) for path in dict.fromkeys(paths)]
+
+
+def _expand(path: Path) -> list[Path]:
+    return find_specs([path]) if path.is_dir() else [path]
+
+
+def _path_of(source: Source) -> Path:
+    if isinstance(source, ModuleType):
+        return Path(inspect.getfile(source))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"spec must be a path, a shipped name or a generated module, not {type(source).__name__}")
+    path = Path(source)
+    if path.is_file():
+        return path
+    shipped = shipped_specs()
+    if str(path) in shipped:
+        return shipped[str(path)]
+    close = difflib.get_close_matches(path.stem, shipped, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the shipped specs are {', '.join(shipped)}"
+    raise KernelError(f"{path} is neither a file nor the name of a shipped spec; {hint}")

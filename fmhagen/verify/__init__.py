@@ -1,0 +1,52 @@
+"""Try a kernel against a float64 reference, on the inputs that break attention kernels."""
+
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.kernel import Kernel
+from fmhagen.verify.cases import CASES, cases_for
+from fmhagen.verify.trial import Trial
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    misses: tuple[str, ...]
+    checks: int
+    worst_error: float  # relative L2
+    seconds: float
+
+
+def verify(kernel: Kernel, names: Collection[str] | None = None) -> Iterator[Outcome]:
+    """Run the named cases, by default all, leaving out those that do not apply to the kernel."""
+    for name in cases_for(kernel.interface):
+        if names is None or name in names:
+            yield run_case(kernel, name)
+
+
+def run_case(kernel: Kernel, name: str) -> Outcome:
+    start = time.monotonic()
+    trial = Trial(kernel)
+    try:
+        CASES[name](trial)
+    except (RuntimeError, ValueError) as error:
+        cause = f"{type(error).__name__} after {trial.checks} checks: {error}".strip()
+        if not _still_works(trial.device):
+            raise KernelError(
+                f"{kernel.name} faulted in case {name}, so no more can run in this process. {cause}"
+            ) from None
+        trial.misses.append(cause)
+    return Outcome(name, tuple(trial.misses), trial.checks, trial.worst_error, time.monotonic() - start)
+
+
+def _still_works(device: torch.device) -> bool:
+    """After a kernel faults, every later CUDA call in the process fails."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,70 @@
+"""What it means for a result to be right."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from fmhagen.runtime.module import Mask
+from fmhagen.verify.reference import attention
+
+RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
+LSE_ERROR = 1e-3
+# From about 2,000 up, 1e-3 is finer than fp32 arithmetic. Only the cases of extreme logits get there.
+LSE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The float64 answer for some inputs, and how far from it a kernel may be."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    relative_l2: float
+    largest_error: float
+
+    @classmethod
+    def of(cls, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask, scale: float) -> Self:
+        out, lse = attention(q, k, v, mask, scale)
+        plain, _ = attention(q, k, v, mask, scale, q.dtype)
+        rounding_step = torch.finfo(q.dtype).eps * 2.0 ** (math.frexp(_largest(out))[1] - 1)
+        return cls(out, lse, RELATIVE_L2[q.dtype], 2 * _largest(plain - out) + rounding_step)
+
+    def relative_error(self, out: torch.Tensor) -> float:
+        error, size = float((out - self.out).norm()), float(self.out.norm())
+        return error / size if size else (math.inf if error else 0.0)
+
+    def misses(self, out: torch.Tensor, lse: torch.Tensor | None = None) -> Iterator[str]:
+        """Each way in which the result is wrong."""
+        error = (out - self.out).abs()
+        if not out.isfinite().all():
+            yield f"out is NaN or infinite {_where(~out.isfinite())}"
+        elif (relative := self.relative_error(out)) > self.relative_l2:
+            worst = error > min(self.largest_error, _largest(error) / 2)
+            yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {_where(worst)}"
+        elif (wrong := error > self.largest_error).any():
+            yield f"out is off by up to {_largest(error):.2e}, over {self.largest_error:.2e}, {_where(wrong)}"
+        elif (wrong := (out != 0) & self.lse.isneginf().transpose(1, 2).unsqueeze(3)).any():
+            yield f"out is not 0 in rows that see no key, {_where(wrong)}"
+        if lse is not None:
+            allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR)
+            right = torch.where(self.lse.isneginf(), lse.isneginf(), (lse - self.lse).abs() <= allowed)
+            if not right.all():
+                found, wanted = float(lse[~right][0]), float(self.lse[~right][0])
+                yield f"lse is {found:.8g}, not {wanted:.8g}, and wrong {_where(~right.transpose(1, 2))}"
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    """The largest magnitude. Plain PyTorch overflows on extreme logits, and then it sets no bound."""
+    return float(tensor.abs().nan_to_num(math.inf, math.inf).max()) if tensor.numel() else 0.0
+
+
+def _where(wrong: torch.Tensor) -> str:
+    """The box around the wrong elements, whose shape often points at the tile or the warp at fault."""
+    spans = []
+    for dim, name in enumerate(("batch", "row", "head", "column")[: wrong.dim()]):
+        hits = wrong.movedim(dim, 0).flatten(1).any(1).nonzero()
+        spans.append(f"{name} {int(hits[0])}..{int(hits[-1])}")
+    return f"at {int(wrong.sum())} of {wrong.numel()} places ({', '.join(spans)})"

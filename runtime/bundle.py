@@ -1,0 +1,152 @@
+"""A bundle is a folder of compiled kernels with a manifest. Running from one takes neither the DSL nor a C compiler.
+
+Writers hold a lock, and put a library in place before the manifest that names it. Each file appears by a rename. So
+readers take no lock, and a writer that is killed leaves the bundle as it was.
+"""
+
+import hashlib
+import os
+import platform
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import pydantic
+
+from fmhagen.runtime import compiler
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.module import Arch, Record, file_stem, first_fault
+from fmhagen.runtime.target import Target
+
+# Covers the manifest's fields and the way a library is called.
+FORMAT = 1
+
+
+class Toolchain(Record):
+    dsl: str
+    cuda: str
+    machine: str
+
+
+class Entry(Record):
+    name: str
+    arch: Arch
+    emulator: str | None
+    sha256: str = pydantic.Field(pattern="^[0-9a-f]{64}$")
+    toolchain: Toolchain
+    registers: int
+    spill_bytes: int
+    seconds: float
+    lints: str
+
+    @property
+    def file(self) -> str:
+        # Named by content: the dynamic loader would answer for a reused path with the library that it already has.
+        return f"{file_stem(self.name)}-{self.sha256[:12]}.so"
+
+
+class _Versioned(pydantic.BaseModel):
+    format: int
+
+
+class _Manifest(Record):
+    format: int
+    kernels: dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "manifest.json"
+
+    def library(self, target: Target) -> Path:
+        """The target's library, checked against the manifest."""
+        if not self.manifest.is_file():
+            raise KernelError(f"{self.folder} is not a bundle, as it has no manifest.json: {self._remedy(target)}")
+        entries = self.entries()
+        if target.key not in entries:
+            raise KernelError(f"the bundle {self.folder} {_absence(target, entries)}: {self._remedy(target)}")
+        if fault := self._fault(entries[target.key]):
+            raise KernelError(f"{target} in the bundle {self.folder} {fault}: {self._remedy(target)}")
+        return self.folder / entries[target.key].file
+
+    def ensure(self, target: Target) -> Entry:
+        """Compile the target into the bundle, unless the installed DSL has already done so."""
+        entry = self.entries().get(target.key)
+        if entry and entry.toolchain.dsl == compiler.dsl_version() and not self._fault(entry):
+            return entry
+        with tempfile.TemporaryDirectory(prefix="fmhagen-") as workdir:
+            return self.add(target, compiler.compile_module(target.module, Path(workdir), target.emulator))
+
+    def add(self, target: Target, build: compiler.Build) -> Entry:
+        library = build.library.read_bytes()
+        entry = Entry(
+            name=target.module.name,
+            arch=target.module.interface.arch,
+            emulator=target.emulator.name if target.emulator else None,
+            sha256=hashlib.sha256(library).hexdigest(),
+            toolchain=Toolchain(dsl=compiler.dsl_version(), cuda=build.cuda, machine=platform.machine()),
+            registers=build.registers,
+            spill_bytes=build.spill_bytes,
+            seconds=round(build.seconds, 1),
+            lints=build.lints,
+        )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.folder / ".lock"):
+            entries = self.entries()
+            replaced = entries.get(target.key)
+            entries[target.key] = entry
+            self._put(self.folder / entry.file, library)
+            self._put(self.manifest, _Manifest(format=FORMAT, kernels=entries).model_dump_json(indent=2).encode())
+            if replaced and all(replaced.file != kept.file for kept in entries.values()):
+                (self.folder / replaced.file).unlink(missing_ok=True)
+        return entry
+
+    def entries(self) -> dict[str, Entry]:
+        """The kernels by key. A folder with no manifest has none."""
+        afresh = "compile the kernels into a new folder"
+        try:
+            text = self.manifest.read_bytes()
+            if (found := _Versioned.model_validate_json(text).format) != FORMAT:
+                raise KernelError(f"{self.manifest} has format {found}, and this fmhagen reads {FORMAT}: {afresh}")
+            return dict(_Manifest.model_validate_json(text).kernels)
+        except FileNotFoundError:
+            return {}
+        except pydantic.ValidationError as error:
+            raise KernelError(f"{self.manifest} is damaged ({first_fault(error)}): {afresh}") from None
+
+    def _fault(self, entry: Entry) -> str | None:
+        library = self.folder / entry.file
+        if entry.toolchain.machine != platform.machine():
+            return f"was compiled for an {entry.toolchain.machine} host, and this one is {platform.machine()}"
+        if not library.is_file():
+            return f"has lost its library {entry.file}"
+        if hashlib.sha256(library.read_bytes()).hexdigest() != entry.sha256:
+            return f"is damaged, as {entry.file} does not match its checksum"
+        return None
+
+    def _remedy(self, target: Target) -> str:
+        return f"run `fmhagen compile SPEC -o {self.folder}{' --emulate' if target.emulator else ''}`"
+
+    def _put(self, path: Path, content: bytes) -> None:
+        # One fixed name is enough under the lock, and the next writer reclaims what a killed one left.
+        incoming = self.folder / ".incoming"
+        with incoming.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        incoming.replace(path)
+
+
+def _absence(target: Target, entries: dict[str, Entry]) -> str:
+    """Why a bundle has nothing under the target's key."""
+    namesakes = [entry for entry in entries.values() if entry.name == target.module.name]
+    if not namesakes:
+        return f"does not hold {target}"
+    if any(bool(entry.emulator) == bool(target.emulator) for entry in namesakes):
+        return f"has a stale {target}, compiled from another version of the spec or of fmhagen"
+    return f"holds {target.module.name} only {'without' if target.emulator else 'with'} emulation"

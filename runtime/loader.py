@@ -1,0 +1,82 @@
+"""From a target to a callable kernel: find the GPUs that can run it, then its library."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.cache import cached_library
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.target import Emulator, Target
+
+_ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
+
+
+def load_target(target: Target, bundle: str | os.PathLike[str] | None = None) -> Kernel:
+    """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache."""
+    sm_counts = _suitable_gpus(target)
+    bundle = bundle or os.environ.get("FMHAGEN_BUNDLE")
+    library = Bundle(Path(bundle)).library(target) if bundle else cached_library(target)
+    launch = open_library(library)
+    if target.emulator:
+        launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
+    return Kernel(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
+
+
+def open_library(library: Path, function: str = "kernel") -> Callable[..., None]:
+    """A function of a library that the DSL exported. It runs on its tensors' GPU, on torch's current stream there."""
+    import tvm_ffi
+
+    try:
+        if torch.version.cuda:
+            # Torch has loaded its cudart already. This only makes its symbols visible to the library.
+            ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}", ctypes.RTLD_GLOBAL)
+        # A library that is unloaded leaves dangling pointers in any CUDA graph that captured its kernel.
+        module = tvm_ffi.load_module(str(library.resolve()), keep_module_alive=True)
+    except (OSError, RuntimeError) as error:
+        raise KernelError(f"cannot load {library}: {error}") from None
+    return cast(Callable[..., None], module[function])
+
+
+def _launch_emulated(emulator: Emulator, library: Path, launch: Callable[..., None], *arguments: object) -> None:
+    with torch.cuda.device_of(arguments[0]):
+        emulator.launch(library, lambda: launch(*arguments))
+
+
+def _suitable_gpus(target: Target) -> dict[torch.device, int]:
+    """The SM count of each GPU that can run the target."""
+    if not torch.cuda.is_available():
+        cause = "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
+        remedy = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build"
+        raise KernelError(
+            f"running {target} needs a GPU, and {cause}: {remedy}. `fmhagen build` and `fmhagen compile` need no GPU"
+        )
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    suitable = {
+        torch.device("cuda", index): gpu.multi_processor_count
+        for index, gpu in enumerate(gpus)
+        if (gpu.major, gpu.minor) == target.capability
+    }
+    if not suitable:
+        major, minor = target.capability
+        first = gpus[0]
+        raise KernelError(
+            f"{target} needs a GPU of compute capability {major}.{minor}, and this machine's {first.name} has "
+            f"{first.major}.{first.minor}: {_other_way(target, _ARCHS.get((first.major, first.minor)))}"
+        )
+    return suitable
+
+
+def _other_way(target: Target, present: str | None) -> str:
+    if present is None:
+        return "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Blackwell (B200)"
+    if target.emulator:
+        return "it runs natively here, so leave emulation off"
+    emulation = ", or check this kernel slowly with emulate=True (--emulate)" if present == "sm_90a" else ""
+    return f"use a spec with `arch: {present}`{emulation}"

@@ -1,0 +1,53 @@
+"""Attention over part of the keys, and how the parts combine."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+
+class Partial(NamedTuple):
+    """What a kernel with `normalize: false` returns, all in fp32.
+
+    Attention over these keys alone is `out / row_sum`, and its LSE is `row_max + log(row_sum)`. `row_max` is the
+    offset that the exponentials used, which may lie a little below the largest score.
+    """
+
+    out: torch.Tensor  # (batch, seq, heads, dim)
+    row_max: torch.Tensor  # (batch, heads, seq); -inf for a row that sees no key
+    row_sum: torch.Tensor  # (batch, heads, seq)
+
+
+def merge(parts: Iterable[Partial]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and LSE, in fp32, of attention over all the parts' keys together."""
+    parts = _checked(parts)
+    maxima = torch.stack([part.row_max for part in parts])
+    # Where no part saw a key, any finite offset gives weights of 0; -inf would give NaN.
+    offset = maxima.amax(0).clamp(min=torch.finfo(maxima.dtype).min)
+    weights = (maxima - offset).exp()
+    total = (weights * torch.stack([part.row_sum for part in parts])).sum(0)
+    shares = torch.where(total == 0, 0, weights / total)
+    out = torch.zeros_like(parts[0].out)
+    for part, share in zip(parts, shares, strict=True):
+        out.addcmul_(part.out, share.transpose(1, 2).unsqueeze(3))
+    return out, offset + total.log()
+
+
+def _checked(parts: Iterable[Partial]) -> list[Partial]:
+    parts = list(parts)
+    if not parts:
+        raise ValueError("merge needs at least one Partial")
+    for index, part in enumerate(parts):
+        if not isinstance(part, Partial):
+            raise TypeError(f"merge takes a list of Partials, and item {index} is a {type(part).__name__}")
+        first = parts[0].out
+        if first.dim() != 4:
+            raise ValueError(f"parts[0].out has shape {tuple(first.shape)}, and must be (batch, seq, heads, dim)")
+        rows = (first.shape[0], first.shape[2], first.shape[1])
+        for name, tensor, shape in zip(Partial._fields, part, (tuple(first.shape), rows, rows), strict=True):
+            if tensor.shape != shape or tensor.device != first.device:
+                raise ValueError(
+                    f"parts[{index}].{name} is {tuple(tensor.shape)} on {tensor.device}, "
+                    f"and must be {shape} on {first.device} to go with parts[0].out"
+                )
+    return parts
