@@ -1,0 +1,41 @@
+// TMA stores. Each reads its SMEM as late as the ISA allows: when its thread waits for its group.
+#pragma once
+#include "barriers.cuh"
+
+__device__ inline void perform_oldest_store(Cta* cta, Thread& thread) {
+  const BulkStore& store = cta->bulk_stores[threadIdx.x][thread.stores_performed++ % BULK_STORE_SLOTS];
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+      "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::"l"(store.tensor_map),
+      "r"(store.coordinates[0]), "r"(store.coordinates[1]), "r"(store.coordinates[2]), "r"(store.coordinates[3]),
+      "r"(store.source) : "memory");
+}
+
+HOOK void emu_bulk_store(Cta* cta, u64 tensor_map, u32 x, u32 y, u32 z, u32 w, u32 source) {
+  Reconverge at_return;
+  // How far the box reaches is inside the opaque tensor map, so only its first page can be checked.
+  u32 page = in_own_window(source) / SMEM_PAGE_BYTES % SMEM_PAGES;
+  require(cta, !cta->unfenced_writers[page].get(), MISSING_PROXY_FENCE, in_own_window(source) - cta->smem_begin);
+  Thread& thread = cta->threads[threadIdx.x];
+  if (thread.stores_issued - thread.stores_performed == BULK_STORE_SLOTS) perform_oldest_store(cta, thread);
+  u32 slot = thread.stores_issued++ % BULK_STORE_SLOTS;
+  cta->bulk_stores[threadIdx.x][slot] = {tensor_map, {x, y, z, w}, source, thread.store_groups};
+}
+
+HOOK void emu_bulk_commit(Cta* cta) { cta->threads[threadIdx.x].store_groups++; }
+
+HOOK void emu_bulk_wait(Cta* cta, u32 groups_left) {
+  Reconverge at_return;
+  Thread& thread = cta->threads[threadIdx.x];
+  while (thread.stores_performed != thread.stores_issued) {
+    u32 group = cta->bulk_stores[threadIdx.x][thread.stores_performed % BULK_STORE_SLOTS].group;
+    if (group + groups_left >= thread.store_groups) break;
+    perform_oldest_store(cta, thread);
+  }
+}
+
+__device__ inline void finish_bulk_stores(Cta* cta) {
+  Thread& thread = cta->threads[threadIdx.x];
+  require(cta, cta->lenient || thread.stores_performed == thread.stores_issued, EXIT_BEFORE_BULK_WAIT);
+  while (thread.stores_performed != thread.stores_issued) perform_oldest_store(cta, thread);
+}

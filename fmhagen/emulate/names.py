@@ -1,0 +1,50 @@
+"""What a kernel calls its warps and barriers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+_MBARRIER_BYTES = 8
+_WARPGROUP = 4
+
+
+@dataclass(frozen=True)
+class Names:
+    roles: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    barriers: Mapping[int, str] = field(default_factory=dict)  # by offset in SMEM
+
+    def role(self, warp: int) -> str:
+        return next((f" ({role})" for role, warps in self.roles.items() if warp in warps), "")
+
+    def barrier(self, offset: int) -> str:
+        name = self.barriers.get(offset)
+        return f"mbarrier {name}" if name else f"the mbarrier at SMEM byte {offset}"
+
+
+def names_in(module_text: str) -> Names:
+    """Read from a generated module's constants: each role's first warp, and the SMEM map."""
+    constants = {name: int(value) for name, value in re.findall(r"^([A-Z_]+) = (\d+)\b", module_text, re.M)}
+    return Names(_roles(constants), _barriers(constants))
+
+
+def _roles(constants: Mapping[str, int]) -> dict[str, Sequence[int]]:
+    starts = sorted((first, name) for name, first in constants.items() if name.endswith("_WARP"))
+    roles: dict[str, Sequence[int]] = {}
+    for (first, name), (end, _) in pairwise([*starts, (starts[-1][0] + 1, "")] if starts else []):
+        role, teams = name.removesuffix("_WARP").lower(), range(first, end, _WARPGROUP)
+        for team, warp in enumerate(teams):
+            roles[f"{role} {team}" if len(teams) > 1 else role] = range(warp, min(warp + _WARPGROUP, end))
+    return roles
+
+
+def _barriers(constants: Mapping[str, int]) -> dict[int, str]:
+    regions = sorted((offset, name) for name, offset in constants.items() if name.startswith("SMEM_"))
+    barriers = {}
+    for (start, name), (end, _) in pairwise(regions):
+        if name.endswith("_BARRIERS"):
+            channel = name.removeprefix("SMEM_").removesuffix("_BARRIERS").lower()
+            stages = range((end - start) // (2 * _MBARRIER_BYTES))
+            labels = [f"{channel}.{side}[{stage}]" for side in ("full", "empty") for stage in stages]
+            barriers |= {start + i * _MBARRIER_BYTES: label for i, label in enumerate(labels)}
+    return barriers

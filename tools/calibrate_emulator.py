@@ -1,0 +1,144 @@
+"""Check the emulator against a kernel that is known to be right on Blackwell: FlashAttention-4's causal forward.
+
+    python tools/calibrate_emulator.py compile FOLDER    needs the packages flash-attn-4 and the DSL, but no GPU
+    python tools/calibrate_emulator.py run FOLDER        needs a Hopper GPU
+
+The kernel must come out right as it is, under every schedule, and wrong once its PTX has been tampered with.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from fmhagen.emulate import EmulationFault, Emulator, Schedule, schedules, under
+
+# The peer picks the widest swizzle that divides a row, so these cover 128, 64 and 32 bytes, K-major and MN-major.
+HEAD_DIMS = (64, 128, 96, 80)
+LENGTHS = ((256, 256), (300, 777), (1024, 1024))
+ROLES = {"warps 0-3": range(4), "warps 4-7": range(4, 8), "warps 8-11": range(8, 12)} | {
+    f"warp {warp}": [warp] for warp in range(12, 16)
+}
+RIGHT, WRONG = 5e-3, 5e-2  # relative L2 errors
+
+
+def shift_a_descriptor(ptx: str) -> str:
+    """Start the B operand of one MMA 32 bytes late."""
+    mma = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)"
+    return re.sub(mma, r"{ .reg .b64 shifted; add.s64 shifted, \2, 2; \1shifted\3 }", ptx, count=1)
+
+
+def shift_tmem_stores(ptx: str) -> str:
+    """Store to TMEM one column to the left."""
+    store = r"(tcgen05\.st\S+\s+)\[([^]+]*)\]([^;]*;)"
+    return re.sub(store, r"{ .reg .b32 shifted; sub.s32 shifted, \2, 1; \1[shifted]\3 }", ptx)
+
+
+def swap_the_swizzle(ptx: str) -> str:
+    """Tell one MMA that its B operand has the 64-byte swizzle in place of the 128-byte one."""
+    mma = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)"
+    return re.sub(mma, r"{ .reg .b64 other; xor.b64 other, \2, 0xC000000000000000; \1other\3 }", ptx, count=1)
+
+
+TAMPERINGS: dict[str, Callable[[str], str]] = {
+    tamper.__name__: tamper for tamper in (shift_a_descriptor, shift_tmem_stores, swap_the_swizzle)
+}
+
+
+def compile_all(folder: Path) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as name:
+        workdir = Path(name)
+        os.environ.update(
+            FLASH_ATTENTION_ARCH="sm_100a",
+            FLASH_ATTENTION_NUM_SMS="132",
+            CUTE_DSL_ARCH="sm_100a",
+            CUTE_DSL_KEEP="ptx",
+            CUTE_DSL_DUMP_DIR=name,
+        )
+        for head_dim in HEAD_DIMS:
+            ptx = export_peer(head_dim, workdir)
+            (folder / f"d{head_dim}.ptx").write_text(ptx)
+            link(ptx, workdir, folder / f"d{head_dim}.so")
+            for label, tamper in TAMPERINGS.items() if head_dim == 128 else ():
+                if tamper(ptx) == ptx:
+                    sys.exit(f"{label} finds nothing to change in this version of FlashAttention-4")
+                link(tamper(ptx), workdir, folder / f"d{head_dim}-{label}.so")
+    return 0
+
+
+def export_peer(head_dim: int, workdir: Path) -> str:
+    """Write the peer's host code to peer.o, and return its PTX."""
+    import torch
+    from flash_attn.cute.interface import _flash_attn_fwd as forward
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    forward.compile_cache = {}
+    with FakeTensorMode():
+        q = torch.empty(2, 8192, 16, head_dim, dtype=torch.bfloat16, device="cuda")
+        forward(q, q, q, causal=True, return_lse=True)
+    (compiled,) = forward.compile_cache.values()
+    compiled.export_to_c(str(workdir / "peer.o"), "peer", host_cpu="x86-64")
+    return str(compiled.__ptx__).rstrip("\0")
+
+
+def link(ptx: str, workdir: Path, library: Path) -> None:
+    import cutlass
+
+    archive = Path(cutlass.__file__).parents[2] / "cu13/lib/libcuda_dialect_runtime_static.a"
+    image = Emulator().link_inputs(ptx, workdir)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "peer.so", "peer.o", *image, archive], cwd=workdir, check=True)
+    shutil.copy(workdir / "peer.so", library)
+
+
+def error_of(library: Path, head_dim: int, seq_q: int, seq_k: int, schedule: Schedule) -> float:
+    import torch
+
+    from fmhagen.runtime.loader import open_library
+
+    q, k, v = (torch.randn(2, n, 3, head_dim, dtype=torch.bfloat16, device="cuda") for n in (seq_q, seq_k, seq_k))
+    out, lse = torch.full_like(q, torch.nan), torch.empty(2, 3, seq_q, device="cuda")
+    scale = head_dim**-0.5
+    unused = [*[None] * 10, (None, None), *[None] * 7]
+    peer = open_library(library, "peer")
+    with under(schedule):
+        Emulator(lenient=True).launch(library, lambda: peer(q, k, v, out, lse, scale, *unused, seq_q, *[None] * 5))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * scale
+    visible = torch.ones(seq_q, seq_k, dtype=torch.bool, device="cuda").tril(seq_k - seq_q)
+    expected = torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v.double())
+    return float((out - expected).norm() / expected.norm())
+
+
+def run_all(folder: Path) -> int:
+    failures = 0
+    for head_dim in HEAD_DIMS:
+        for schedule in schedules(ROLES):
+            try:
+                errors = [error_of(folder / f"d{head_dim}.so", head_dim, *lengths, schedule) for lengths in LENGTHS]
+                passed, seen = all(error <= RIGHT for error in errors), " ".join(f"{error:.1e}" for error in errors)
+            except EmulationFault as fault:
+                passed, seen = False, str(fault)
+            print(f"{'ok  ' if passed else 'FAIL'} d{head_dim}, {schedule.name}: {seen}")
+            failures += not passed
+    for label in TAMPERINGS:
+        try:
+            error = error_of(folder / f"d128-{label}.so", 128, *LENGTHS[0], Schedule("eager"))
+            passed, seen = not error <= WRONG, f"{error:.1e}"
+        except EmulationFault as fault:
+            passed, seen = True, str(fault)
+        print(f"{'ok  ' if passed else 'FAIL'} d128, {label}, must be wrong: {seen}")
+        failures += not passed
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=["compile", "run"])
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    sys.exit((compile_all if arguments.step == "compile" else run_all)(arguments.folder.resolve()))
