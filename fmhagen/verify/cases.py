@@ -52,9 +52,10 @@ def many_tiles(trial: Trial) -> None:
     trial.check(trial.inputs(2 * tile_q + 9, 2 * tile_kv + 5, heads=(3, 3)), "2 CTAs", ctas=2)
     trial.check(trial.inputs(3 * tile_q + 9, tile_kv + 5, batch=2, heads=(2, 1)), "3 CTAs", ctas=3)
     trial.check(trial.inputs(70, 50, batch=5, heads=(3, 1)), "2 CTAs", ctas=2)
+    seq = trial.size(2100, 4 * tile_q + 9)
+    trial.check(trial.inputs(seq, seq, batch=4, heads=(10, 5)))
     if not trial.kernel.emulated:
-        trial.check(trial.inputs(2100, 2100, batch=4, heads=(10, 5)))
-        trial.check(trial.inputs(700, 9000, batch=3, heads=(7, 7)))  # more K and V than L2 holds
+        trial.check(trial.inputs(700, 9000, batch=3, heads=(7, 7)))  # more K and V than a scheduler keeps in L2
 
 
 @case
@@ -148,8 +149,8 @@ def large_offsets(trial: Trial) -> None:
 @case
 def large_extents(trial: Trial) -> None:
     """A batch that a grid's second dimension cannot hold, and very many keys."""
-    trial.check(trial.inputs(2, 3, batch=trial.size(2**16 + 1, 300), heads=(1, 1)))
-    trial.check(trial.inputs(40, trial.size(2**17, 2**11) + 77, heads=(2, 1)))
+    trial.check(trial.inputs(2, 3, batch=2**16 + 1, heads=(1, 1)))
+    trial.check(trial.inputs(40, 2**17 + 77, heads=(2, 1)))
 
 
 @case
@@ -221,16 +222,15 @@ def repeatability(trial: Trial) -> None:
     repeats = {"a second call": call()}
     if trial.device.type == "cuda":
         torch.cuda.synchronize(trial.device)
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream(trial.device)):
             repeats["a side stream"] = call()
-            if not trial.kernel.emulated:  # an emulated launch waits for its kernel, which a capture forbids
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin()
-                try:
-                    repeats["a CUDA graph"] = call()  # the graph poisons the results too, then runs the kernel
-                finally:
-                    graph.capture_end()
-                graph.replay()
+            graph.capture_begin()
+            try:
+                repeats["a CUDA graph"] = call()  # the graph poisons the results too, then runs the kernel
+            finally:
+                graph.capture_end()
+            graph.replay()
         torch.cuda.synchronize(trial.device)
     for name, again in repeats.items():
         trial.require(all(map(torch.equal, first, again)), f"{inputs}: {name} gave different bits")

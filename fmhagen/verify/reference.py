@@ -19,13 +19,18 @@ def attention(
     lse = q.new_full((batch, heads, seq_q), -math.inf, dtype=dtype)
     if not q.numel() or not k.numel():
         return out, lse
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        """The views that are meant to trouble a kernel must not trouble cuBLAS."""
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
     rows_at_once = max(1, BLOCK_ELEMENTS // (heads * (seq_k + dim)))
     batches_at_once = max(1, rows_at_once // (seq_q + min(seq_k, dim)))
     for batches in _blocks(batch, batches_at_once):
-        keys, values = k[batches].to(dtype), v[batches].to(dtype)
+        keys, values = fresh(k[batches]), fresh(v[batches])
         for rows in _blocks(seq_q, rows_at_once):
             seen = visible(mask, seq_q, seq_k, torch.arange(rows.start, rows.stop, device=q.device))
-            out[batches, rows], lse[batches, :, rows] = _attend(q[batches, rows].to(dtype), keys, values, seen, scale)
+            out[batches, rows], lse[batches, :, rows] = _attend(fresh(q[batches, rows]), keys, values, seen, scale)
     return out, lse
 
 

@@ -1,0 +1,231 @@
+"""The verifier must pass attention that is right, and each case must catch the fault that it is there for."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from fakes import CAUSAL, NO_LSE, PARTIAL, TOY, V_IS_K, TorchAttention
+
+from fmhagen.cli import main
+from fmhagen.runtime import loader, tensors
+from fmhagen.runtime.module import Mask
+from fmhagen.verify import reference, run_case, verify
+from fmhagen.verify.judge import Expected
+
+WINDOW = Mask(left=1, right=0, align="top_left")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mask": CAUSAL},
+        {"dtype": "fp16", "tensors": PARTIAL},
+        {"mask": CAUSAL, "tensors": PARTIAL},
+        {"head_dim_qk": 24, "tensors": V_IS_K},
+        {"mask": WINDOW, "tensors": NO_LSE},
+    ],
+    ids=str,
+)
+def test_right_attention_passes_every_case(changes):
+    outcomes = list(verify(TorchAttention(**changes).kernel()))
+    assert [miss for outcome in outcomes for miss in outcome.misses] == []
+    assert all(outcome.checks for outcome in outcomes)
+    assert ("split_keys" in [outcome.case for outcome in outcomes]) == (changes.get("dtype") == "fp16")
+
+
+class SlightlyScaled(TorchAttention):
+    def normalize(self, out, row_sum):
+        return super().normalize(out, row_sum) * 1.007
+
+
+class OneWrongElement(TorchAttention):
+    def normalize(self, out, row_sum):
+        out = super().normalize(out, row_sum)
+        out[-1, -1, -1, -1] += 0.02
+        return out
+
+
+class LseInBaseTwo(TorchAttention):
+    def store(self, given, *results):
+        super().store(given, *results)
+        given["lse"] /= math.log(2)
+
+
+class SkipsTheLastRow(TorchAttention):
+    def store(self, given, *results):
+        before = given["out"][:, -1].clone()
+        super().store(given, *results)
+        given["out"][:, -1] = before
+
+
+class WritesPastTheEnd(TorchAttention):
+    victim = "out"
+
+    def store(self, given, *results):
+        super().store(given, *results)
+        tensor = given[self.victim]
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        tensor.as_strided((1,), (1,), tensor.storage_offset() + last + 1).fill_(math.nan)
+
+
+class WritesPastTheLse(WritesPastTheEnd):
+    victim = "lse"
+
+
+class DividesByZero(TorchAttention):
+    def normalize(self, out, row_sum):
+        return out / row_sum.unsqueeze(3)
+
+
+class TopLeft(TorchAttention):
+    def hidden(self, seq_q, seq_k):
+        return ~torch.ones(seq_q, seq_k, dtype=torch.bool).tril()
+
+
+class OneKeyTooMany(TorchAttention):
+    def hidden(self, seq_q, seq_k):
+        return super().hidden(seq_q, seq_k + 1)[:, :-1]
+
+
+class StartsFromAFiniteMaximum(TorchAttention):
+    def maximum(self, scores):
+        return scores.amax(3).clamp(min=-1000)
+
+
+class NeverRescales(TorchAttention):
+    def maximum(self, scores):
+        return scores[..., : self.interface.tile_kv].amax(3)
+
+
+class MasksBeforeScaling(TorchAttention):
+    def scores(self, products, hidden, scale):
+        return products.masked_fill(hidden, -math.inf) * scale
+
+
+class RoundsTheMaximum(TorchAttention):
+    def maximum(self, scores):
+        return scores.amax(3) * (1 + 2**-23)
+
+
+class InterleavesHeads(TorchAttention):
+    def spread_heads(self, tensor, heads):
+        return tensor.repeat(1, 1, heads // tensor.shape[2], 1)
+
+
+class ReadsPastTheEnd(TorchAttention):
+    def spread_heads(self, tensor, heads):
+        beyond = tensor.as_strided((1,), (1,), tensor.storage_offset() + tensor.shape[1] * tensor.stride(1))
+        return super().spread_heads(tensor + 0 * beyond, heads)
+
+
+class WrapsOffsetsAt31Bits(TorchAttention):
+    def spread_heads(self, tensor, heads):
+        return super().spread_heads(tensor.as_strided(tensor.shape, [s % 2**31 for s in tensor.stride()]), heads)
+
+
+class OneTilePerCta(TorchAttention):
+    def normalize(self, out, row_sum):
+        out[:, :, self.sm_count * self.interface.tile_q :] = 0
+        return super().normalize(out, row_sum)
+
+
+class Unrepeatable(TorchAttention):
+    def normalize(self, out, row_sum):
+        return super().normalize(out, row_sum) * (1 + 1e-4 * len(self.launches))
+
+
+class MaximumInBaseTwo(TorchAttention):
+    def store(self, given, out, row_max, row_sum):
+        super().store(given, out, row_max / math.log(2), row_sum)
+
+
+class Crashes(TorchAttention):
+    def store(self, *results):
+        raise RuntimeError("warp 3 is stuck")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "case", "miss"),
+    [
+        (SlightlyScaled(), "whole_tiles", "relative error"),
+        (OneWrongElement(), "whole_tiles", "off by up to"),
+        (LseInBaseTwo(), "whole_tiles", "lse is"),
+        (SkipsTheLastRow(), "whole_tiles", "NaN"),
+        (WritesPastTheEnd(), "ragged", "outside the results"),
+        (WritesPastTheLse(), "ragged", "outside the results"),
+        (DividesByZero(mask=CAUSAL), "visible_keys", "2 x 1"),
+        (TopLeft(mask=CAUSAL), "visible_keys", "1 x 2, heads 1/1: rows saw the wrong keys"),
+        (OneKeyTooMany(mask=CAUSAL, tensors=NO_LSE), "visible_keys", "wrong keys"),
+        (StartsFromAFiniteMaximum(), "negative_logits", "relative error"),
+        (NeverRescales(), "growing_maximum", "steps of 100"),
+        (MasksBeforeScaling(mask=CAUSAL), "scale", "scale 0.0"),
+        (RoundsTheMaximum(), "scale_extreme", "scale 1e+30"),
+        (InterleavesHeads(), "grouped_heads", "heads 9/3"),
+        (ReadsPastTheEnd(), "garbage_past_the_end", "NaN"),
+        (WrapsOffsetsAt31Bits(), "large_offsets", "large batch stride"),
+        (OneTilePerCta(), "many_tiles", "2 CTAs"),
+        (Unrepeatable(), "repeatability", "different bits"),
+        (MaximumInBaseTwo(tensors=PARTIAL), "split_keys", "relative error"),
+        (Crashes(), "whole_tiles", "warp 3 is stuck"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
+def test_case_catches_its_fault(wrong, case, miss):
+    assert miss in "\n".join(run_case(wrong.kernel(), case).misses)
+
+
+def test_a_needless_copy_is_a_miss(monkeypatch):
+    monkeypatch.setattr(tensors, "addressable", lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+    assert "was copied" in run_case(TorchAttention().kernel(), "views").misses[0]
+
+
+def test_a_missing_check_is_a_miss(monkeypatch):
+    monkeypatch.setattr(tensors, "check_out", lambda *arguments: torch.empty_like(arguments[0]).contiguous())
+    assert "was accepted" in run_case(TorchAttention().kernel(), "unaddressable_views").misses[0]
+
+
+def test_native_sizes_pass_too():
+    kernel = replace(TorchAttention(mask=CAUSAL).kernel(), emulated=False)
+    assert [outcome.misses for outcome in verify(kernel, ["growing_maximum", "grouped_heads"])] == [(), ()]
+
+
+@pytest.mark.parametrize("mask", [Mask(), CAUSAL, Mask(left=3, right=2), Mask(left=0, right=0, align="top_left")])
+@pytest.mark.parametrize("block", [1, 300, 2**25])
+def test_reference_agrees_with_torch_at_any_block_size(mask, block, monkeypatch):
+    monkeypatch.setattr(reference, "BLOCK_ELEMENTS", block)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(3, *shape, dtype=torch.float64) for shape in [(9, 4, 8), (13, 2, 8), (13, 2, 5)])
+    seen = ~TorchAttention(mask=mask).hidden(9, 13)
+    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=0.3, enable_gqa=True)
+    scores = 0.3 * heads_first[0] @ heads_first[1].repeat_interleave(2, dim=1).mT
+    lse = scores.masked_fill(~seen, -math.inf).logsumexp(3)
+    torch.testing.assert_close(reference.attention(q, k, v, mask, 0.3), (out.transpose(1, 2), lse))
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 5e-3), (torch.float16, 1e-3)])
+def test_thresholds(dtype, limit):
+    torch.manual_seed(0)
+    expected = Expected.of(*torch.randn(3, 1, 200, 2, 16, dtype=dtype), Mask(), 0.25)
+    assert list(expected.misses(expected.out * (1 + 0.95 * limit), expected.lse + 0.95e-3)) == []
+    assert len(list(expected.misses(expected.out * (1 + 1.05 * limit), expected.lse + 1.05e-3))) == 2
+
+
+@pytest.mark.parametrize(
+    ("attention", "cases", "status", "last_line"),
+    [
+        (TorchAttention(), ["whole_tiles", "empty"], 0, "1 of 1 kernels passed"),
+        (SlightlyScaled(), ["whole_tiles", "empty"], 1, "0 of 1 kernels passed; failed: toy"),
+        (TorchAttention(), ["split_keys"], 1, "0 of 1 kernels passed; failed: toy"),
+    ],
+)
+def test_command_fails_unless_cases_ran_and_passed(attention, cases, status, last_line, monkeypatch, capsys):
+    monkeypatch.setattr(loader, "load_target", lambda target, bundle: attention.kernel())
+    assert main(["verify", str(TOY), *(f"--case={case}" for case in cases)]) == status
+    assert capsys.readouterr().out.splitlines()[-1] == last_line
+
+
+def test_unknown_case_is_wrong_usage(capsys):
+    assert main(["verify", str(TOY), "--case", "raged"]) == 2
+    assert "ragged" in capsys.readouterr().err
