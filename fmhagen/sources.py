@@ -33,7 +33,7 @@ def target_of(source: Source, emulate: bool = False) -> Target:
     if emulate and module.interface.arch == "sm_100a":
         from fmhagen.emulate import Emulator
 
-        return Target(module, Emulator())
+        return Target(module, Emulator.for_module(module.text))
     return Target(module)
 
 

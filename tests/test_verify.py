@@ -8,6 +8,7 @@ import torch
 from fakes import CAUSAL, NO_LSE, PARTIAL, TOY, V_IS_K, TorchAttention
 
 from fmhagen.cli import main
+from fmhagen.emulate import Schedule, schedule
 from fmhagen.runtime import loader, tensors
 from fmhagen.runtime.module import Mask
 from fmhagen.verify import reference, run_case, verify
@@ -183,6 +184,16 @@ def test_a_needless_copy_is_a_miss(monkeypatch):
 def test_a_missing_check_is_a_miss(monkeypatch):
     monkeypatch.setattr(tensors, "check_out", lambda *arguments: torch.empty_like(arguments[0]).contiguous())
     assert "was accepted" in run_case(TorchAttention().kernel(), "unaddressable_views").misses[0]
+
+
+def test_a_fault_under_one_schedule_is_laid_to_it():
+    class Races(TorchAttention):
+        def normalize(self, out, row_sum):
+            return super().normalize(out, row_sum) + schedule.current.get().late_mma
+
+    outcomes = verify(Races().kernel(), ["ragged"], [Schedule("late", late_mma=True), Schedule("held")])
+    verdicts = [(outcome.case, not outcome.misses) for outcome in outcomes]
+    assert verdicts == [("ragged", True), ("ragged, late", False), ("ragged, held", True)]
 
 
 def test_native_sizes_pass_too():

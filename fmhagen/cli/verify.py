@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from fmhagen.cli import arguments
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.target import Target
 from fmhagen.sources import targets_of
 
 if TYPE_CHECKING:
@@ -43,21 +44,23 @@ def run(args: argparse.Namespace) -> int:
             print(f"fmhagen: error: {error}", file=sys.stderr)
             failed.append(target.module.name)
             continue
-        if not _report(kernel, args.case):
+        if not _report(target, kernel, args.case):
             failed.append(target.module.name)
     summary = f"{len(targets) - len(failed)} of {len(targets)} kernels passed"
     print(f"{summary}; failed: {', '.join(failed)}" if failed else summary)
     return 1 if failed else 0
 
 
-def _report(kernel: "Kernel", names: Collection[str] | None) -> bool:
+def _report(target: Target, kernel: "Kernel", names: Collection[str] | None) -> bool:
+    from fmhagen.emulate import schedules_for
     from fmhagen.verify import verify
 
+    further = schedules_for(target.module.text)[1:] if target.emulator else []  # the first is the default
     verdicts = []
-    for outcome in verify(kernel, names):
+    for outcome in verify(kernel, names, further):
         verdicts.append(not outcome.misses)
         figures = f"{outcome.checks:2} checks, relative error {outcome.worst_error:.1e}, {outcome.seconds:.2f} s"
-        lines = [f"  {'FAIL' if outcome.misses else 'ok':4} {outcome.case:21} {figures}"]
+        lines = [f"  {'FAIL' if outcome.misses else 'ok':4} {outcome.case:34} {figures}"]
         lines += [f"       {miss}" for miss in outcome.misses[:MISSES_SHOWN]]
         if len(outcome.misses) > MISSES_SHOWN:
             lines.append(f"       and {len(outcome.misses) - MISSES_SHOWN} more")

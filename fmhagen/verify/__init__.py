@@ -1,15 +1,19 @@
 """Try a kernel against a float64 reference, on the inputs that break attention kernels."""
 
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
+from fmhagen.emulate import Schedule, under
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.kernel import Kernel
 from fmhagen.verify.cases import CASES, cases_for
 from fmhagen.verify.trial import Trial
+
+# Between them these take every path through the barriers: tile after tile, rescaling, and tiles with no keys.
+PROTOCOL_CASES = ("many_tiles", "growing_maximum", "visible_keys")
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,21 @@ class Outcome:
     seconds: float
 
 
-def verify(kernel: Kernel, names: Collection[str] | None = None) -> Iterator[Outcome]:
-    """Run the named cases, by default all, leaving out those that do not apply to the kernel."""
-    for name in cases_for(kernel.interface):
-        if names is None or name in names:
-            yield run_case(kernel, name)
+def verify(
+    kernel: Kernel, names: Collection[str] | None = None, schedules: Sequence[Schedule] = ()
+) -> Iterator[Outcome]:
+    """Run the named cases, by default all, leaving out those that do not apply to the kernel.
+
+    An emulated kernel then repeats them, by default only PROTOCOL_CASES, under each of the further `schedules`.
+    """
+    chosen = [name for name in cases_for(kernel.interface) if names is None or name in names]
+    for name in chosen:
+        yield run_case(kernel, name)
+    for schedule in schedules:
+        for name in PROTOCOL_CASES if names is None else chosen:
+            with under(schedule):
+                outcome = run_case(kernel, name)
+            yield replace(outcome, case=f"{name}, {schedule.name}")
 
 
 def run_case(kernel: Kernel, name: str) -> Outcome:
