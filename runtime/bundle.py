@@ -25,7 +25,7 @@ FORMAT = 1
 
 class Toolchain(Record):
     dsl: str
-    cuda: str
+    cuda: str = pydantic.Field(pattern=r"^\d+\.\d+$")
     machine: str
 
 

@@ -26,7 +26,7 @@ class Kernel:
     launch: Callable[..., None] = field(repr=False)  # takes the interface's tensors, the scale and the SM count
     sm_counts: Mapping[torch.device, int] = field(repr=False)  # of each device that can run it
     emulated: bool = False
-    allocate: Callable[..., torch.Tensor] = field(default=torch.empty, repr=False)
+    allocate: Callable[..., torch.Tensor] = field(default=torch.empty, repr=False)  # quickest with `size=` by name
 
     def __call__(
         self,
@@ -56,11 +56,12 @@ class Kernel:
         shape = (batch, seq_q, heads, interface.head_dim_v)
         dtype = q.dtype if interface.normalized else torch.float32
         if out is None:
-            out = written = self.allocate(shape, dtype=dtype, device=device)
+            out = written = self.allocate(size=shape, dtype=dtype, device=device)
         else:
             tensors.check_tensor("out", out, dtype, interface.head_dim_v, device)
             written = tensors.check_out(out, shape, inputs)
-        rows = [self.allocate((batch, heads, seq_q), dtype=torch.float32, device=device) for _ in interface.statistics]
+        per_row = (batch, heads, seq_q)
+        rows = [self.allocate(size=per_row, dtype=torch.float32, device=device) for _ in interface.statistics]
 
         if q.numel() and k.numel():
             self.launch(*map(tensors.addressable, inputs.values()), written, *rows, scale, self.sm_counts[device])

@@ -22,7 +22,7 @@ def load_target(target: Target, bundle: str | os.PathLike[str] | None = None) ->
     """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache."""
     sm_counts = _suitable_gpus(target)
     bundle = bundle or os.environ.get("FMHAGEN_BUNDLE")
-    library = Bundle(Path(bundle)).library(target) if bundle else cached_library(target)
+    library = _bundled_library(Bundle(Path(bundle)), target) if bundle else cached_library(target)
     launch = open_library(library)
     if target.emulator:
         launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
@@ -42,6 +42,24 @@ def open_library(library: Path, function: str = "kernel") -> Callable[..., None]
     except (OSError, RuntimeError) as error:
         raise KernelError(f"cannot load {library}: {error}") from None
     return cast(Callable[..., None], module[function])
+
+
+def _bundled_library(bundle: Bundle, target: Target) -> Path:
+    library = bundle.library(target)
+    # With no driver to ask, the DSL compiles for the newest CUDA that it has.
+    needed, present = int(bundle.entries()[target.key].toolchain.cuda.partition(".")[0]), _driver_major()
+    if present < needed:
+        raise KernelError(
+            f"{target} in the bundle {bundle.folder} needs a driver for CUDA {needed}, and this one is for CUDA "
+            f"{present}: update the driver, or compile on this machine"
+        )
+    return library
+
+
+def _driver_major() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
 
 
 def _launch_emulated(emulator: Emulator, library: Path, launch: Callable[..., None], *arguments: object) -> None:

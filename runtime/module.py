@@ -4,6 +4,7 @@ import ast
 import hashlib
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Self
 
 import pydantic
@@ -40,15 +41,16 @@ class Interface(Record):
     mask: Mask
     tensors: tuple[TensorName, ...]
 
-    @property
+    # Every call of a kernel asks for these.
+    @cached_property
     def normalized(self) -> bool:
         return "row_sum" not in self.tensors
 
-    @property
+    @cached_property
     def v_is_k(self) -> bool:
         return "v" not in self.tensors
 
-    @property
+    @cached_property
     def statistics(self) -> tuple[TensorName, ...]:
         """The outputs that hold one number for each query row."""
         return self.tensors[self.tensors.index("out") + 1 :]

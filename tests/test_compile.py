@@ -22,11 +22,12 @@ def variant(old, new):
     return Module.parse("toy", TOY.read_text().replace(old, new))
 
 
-def pretend_gpus(monkeypatch, *capabilities):
+def pretend_gpus(monkeypatch, *capabilities, driver=13):
     gpus = [SimpleNamespace(name="GPU", major=a, minor=b, multi_processor_count=100 + a) for a, b in capabilities]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
     monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(loader, "_driver_major", lambda: driver)
 
 
 def remove_dsl(monkeypatch):
@@ -114,6 +115,13 @@ def test_a_bundle_loads_with_no_dsl_and_no_c_compiler(compiled, tmp_path, monkey
     tensor = torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="expected device_type=cuda"):
         kernel.launch(*[tensor] * 4, torch.zeros(1, 2, 8), 1.0, 2)
+
+
+def test_old_driver(compiled, tmp_path, monkeypatch):
+    Bundle(tmp_path).add(target_of(TOY), compiled(TOY))
+    pretend_gpus(monkeypatch, (9, 0), driver=11)
+    with pytest.raises(fmhagen.KernelError, match="this one is for CUDA 11: update the driver"):
+        fmhagen.load(TOY, bundle=tmp_path)
 
 
 def test_no_dsl(monkeypatch, tmp_path, capsys):

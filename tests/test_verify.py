@@ -1,7 +1,6 @@
 """The verifier must pass attention that is right, and each case must catch the fault that it is there for."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -194,11 +193,6 @@ def test_a_fault_under_one_schedule_is_laid_to_it():
     outcomes = verify(Races().kernel(), ["ragged"], [Schedule("late", late_mma=True), Schedule("held")])
     verdicts = [(outcome.case, not outcome.misses) for outcome in outcomes]
     assert verdicts == [("ragged", True), ("ragged, late", False), ("ragged, held", True)]
-
-
-def test_native_sizes_pass_too():
-    kernel = replace(TorchAttention(mask=CAUSAL).kernel(), emulated=False)
-    assert [outcome.misses for outcome in verify(kernel, ["growing_maximum", "grouped_heads"])] == [(), ()]
 
 
 @pytest.mark.parametrize("mask", [Mask(), CAUSAL, Mask(left=3, right=2), Mask(left=0, right=0, align="top_left")])

@@ -1,6 +1,7 @@
 """The cases. Each covers a kind of fault that users have reported against attention kernels."""
 
 import math
+import random
 from collections.abc import Callable
 from functools import partial
 
@@ -59,6 +60,18 @@ def many_tiles(trial: Trial) -> None:
 
 
 @case
+def random_shapes(trial: Trial) -> None:
+    """Seeded shapes and CTA counts, for the corners of a tile scheduler that nobody thought of."""
+    tile_q, tile_kv = trial.interface.tile_q, trial.interface.tile_kv
+    seeded = random.Random(0)
+    for _ in range(24):
+        heads_kv, group, batch = seeded.randint(1, 5), seeded.randint(1, 3), seeded.randint(1, 3)
+        seq_q, seq_k = seeded.randint(1, 6 * tile_q), seeded.randint(1, 6 * tile_kv)
+        ctas = seeded.choice([2, 3, 4, 7, 16, 1000])
+        trial.check(trial.inputs(seq_q, seq_k, batch, (heads_kv * group, heads_kv)), f"at most {ctas} CTAs", ctas=ctas)
+
+
+@case
 def visible_keys(trial: Trial) -> None:
     """With equal scores and a one-hot V, a row's output lists the keys that it saw, and is 0 if it saw none."""
     dim, tile_q = trial.interface.head_dim_v, trial.interface.tile_q
@@ -86,9 +99,8 @@ def negative_logits(trial: Trial) -> None:
 def growing_maximum(trial: Trial) -> None:
     """Scores that rise with each KV tile, by steps on both sides of a threshold for rescaling."""
     interface = trial.interface
-    tiles = trial.size(9, 6)
     for step in (0.5, 3, 5.4, 100):
-        q, k, _ = inputs = _exact(trial.inputs(interface.tile_q + 5, tiles * interface.tile_kv - 3, heads=(3, 1)))
+        q, k, _ = inputs = _exact(trial.inputs(interface.tile_q + 5, 9 * interface.tile_kv - 3, heads=(3, 1)))
         rows, keys = (torch.arange(tensor.shape[1], device=trial.device) for tensor in (q, k))
         # In the first head every row rises. In the second some fall, and in the third a few rise alone in their warp.
         q[0, :, :, -1] = 256 * torch.stack([torch.ones_like(rows), rows % 3 - 1, (rows % 37 == 5).long()], dim=1)
@@ -198,7 +210,7 @@ def unaddressable_views(trial: Trial) -> None:
 @case
 def grouped_heads(trial: Trial) -> None:
     for heads in [(9, 3), (32, 4), (64, 1)]:
-        trial.check(trial.inputs(trial.size(150, 70), 200, batch=trial.size(2, 1), heads=heads))
+        trial.check(trial.inputs(150, 200, batch=2, heads=heads))
     trial.refuses("heads 3/2", ["3", "2"], trial.as_passed(trial.inputs(8, 8, heads=(3, 2))))
 
 

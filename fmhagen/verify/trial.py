@@ -126,8 +126,8 @@ class Trial:
             self.require(named, f"the error for {what} does not name {' and '.join(words)}: {error}")
             self.require(len(self.launches) == launches, f"{what} got as far as a launch")
 
-    def _allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self.poisoned(shape, dtype)
+    def _allocate(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return self.poisoned(size, dtype)
 
     def _guards_are_whole(self) -> bool:
         """Poisons the results again, after which all of their memory must be poison."""
