@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import pydantic
+
 from benchmarks import report
 from benchmarks.grid import ROWS
 from benchmarks.results import Results
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             right = measure.run(rows, args.folder, results_path)
         if "report" in steps:
             _report(results_path)
-    except (KernelError, SpecError, OSError) as error:
+    except (KernelError, SpecError, OSError, pydantic.ValidationError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0 if right else 1

@@ -36,6 +36,8 @@ def prepare(rows: Sequence[Row], folder: Path) -> None:
 
 def run(rows: Sequence[Row], folder: Path, results_path: Path) -> bool:
     """Time every row, saving the results after each. Returns whether every contender was right."""
+    if missing := [row.label for row in rows if not _spec_path(folder, row).exists()]:
+        raise KernelError(f"{folder} has no kernel for {missing[0]}: run the prepare step")
     kernels = {spec: fmhagen.load(spec, folder / "bundle") for spec in {_spec_path(folder, row) for row in rows}}
     a, b = torch.randn((2, GEMM_SIZE, GEMM_SIZE), dtype=torch.bfloat16, device="cuda")
     gemm = {GEMM: lambda: a @ b}

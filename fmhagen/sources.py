@@ -55,6 +55,8 @@ def _path_of(source: Source) -> Path:
     path = Path(source)
     if path.is_file():
         return path
+    if path.suffix or len(path.parts) > 1:
+        raise KernelError(f"there is no file {path}")
     shipped = shipped_specs()
     if str(path) in shipped:
         return shipped[str(path)]

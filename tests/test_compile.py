@@ -70,6 +70,8 @@ def test_a_name_a_spec_and_its_module_are_one_kernel():
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(fmhagen.KernelError, match=r"did you mean hd256_smemp\?"):
         fmhagen.load("hd256_smem")
+    with pytest.raises(fmhagen.KernelError, match="there is no file mine/hd256_smemp"):
+        fmhagen.load("mine/hd256_smemp")
 
 
 def test_emulation_applies_to_blackwell_kernels_alone():
