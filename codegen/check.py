@@ -24,7 +24,8 @@ def plan_document(document: Document) -> Plan:
         raise SpecError("\n".join(messages)) from None
     except Refusal as refusal:
         notes = [*refusal.notes, *_offer(document, refusal)]
-        raise SpecError(document.diagnostic(refusal.key, refusal.message, refusal.label, notes)) from None
+        message = document.diagnostic(refusal.key, refusal.message, refusal.label, notes, refusal.offset)
+        raise SpecError(message) from None
 
 
 def _describe(document: Document, details: ErrorDetails) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import yaml
 
@@ -24,6 +25,7 @@ class Document:
     text: str
     values: object
     positions: Mapping[Key, Position]
+    scalars: Mapping[Key, yaml.ScalarNode]
 
     def position(self, key: Key) -> Position:
         """Where `key` is, or else the nearest section around it that the file has."""
@@ -31,8 +33,21 @@ class Document:
             key = key[:-1]
         return self.positions.get(key, Position())
 
-    def diagnostic(self, key: Key, message: str, label: str = "", notes: Sequence[str] = ()) -> str:
-        return diagnostic(self.path, self.text, self.position(key), message, label, notes)
+    def position_inside(self, key: Key, offset: int) -> Position:
+        """Where a character of the text at `key` is. YAML folds white space, so only the other characters count."""
+        node = self.scalars[key]
+        start, end = node.start_mark.index, node.end_mark.index
+        written = [start + match.start() for match in re.finditer(r"\S", self.text[start:end])]
+        if node.style in ("'", '"'):
+            written.pop()
+        to_the_end = len("".join(node.value[offset:].split()))
+        return _position_after(self.text[: written[-to_the_end] if 0 < to_the_end <= len(written) else end])
+
+    def diagnostic(
+        self, key: Key, message: str, label: str = "", notes: Sequence[str] = (), offset: int | None = None
+    ) -> str:
+        at = self.position(key) if offset is None else self.position_inside(key, offset)
+        return diagnostic(self.path, self.text, at, message, label, notes)
 
 
 def read_document(path: Path) -> Document:
@@ -64,7 +79,7 @@ def parse_document(text: str, path: str) -> Document:
         raise SpecError(diagnostic(path, text, at, f"control character U+{error.character:04X} in the spec")) from None
     except RecursionError:
         raise SpecError(diagnostic(path, "", Position(), f"nested more than {MAX_DEPTH} levels deep")) from None
-    return Document(path, text, values, reader.positions)
+    return Document(path, text, values, reader.positions, reader.scalars)
 
 
 class _Reader(yaml.SafeLoader):
@@ -73,6 +88,7 @@ class _Reader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.positions: dict[Key, Position] = {}
+        self.scalars: dict[Key, yaml.ScalarNode] = {}
         self.values_read = 0
 
     def value_of(self, node: yaml.Node, key: Key) -> object:
@@ -85,6 +101,7 @@ class _Reader(yaml.SafeLoader):
             return self._mapping(node, key)
         if isinstance(node, yaml.SequenceNode):
             return [self.value_of(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        self.scalars[key] = cast(yaml.ScalarNode, node)
         return self._scalar(node)
 
     def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, object]:

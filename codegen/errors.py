@@ -28,7 +28,8 @@ class Fix:
 class Refusal(Exception):  # noqa: N818
     """A rule of the planner that a spec breaks.
 
-    `fixes` are guesses. One reaches the user only if the edited spec plans, with `measure` of that plan beside it.
+    `offset` points into the text at `key`. `fixes` are guesses. One reaches the user only if the edited spec plans,
+    with `measure` of that plan beside it.
     """
 
     def __init__(
@@ -37,12 +38,13 @@ class Refusal(Exception):  # noqa: N818
         message: str,
         *,
         label: str = "",
+        offset: int | None = None,
         notes: Sequence[str] = (),
         fixes: Sequence[Fix] = (),
         measure: Callable[[Plan], str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.key, self.message, self.label = key, message, label
+        self.key, self.message, self.label, self.offset = key, message, label, offset
         self.notes, self.fixes, self.measure = notes, fixes, measure
 
 

@@ -1,8 +1,10 @@
 """A plan for people (`explain`, and each module's docstring) and for programs (`explain --json`)."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from . import score
 from .plan.allocator import MemoryMap, Region
 from .plan.model import Attention, Plan
 from .plan.warps import Role
@@ -23,13 +25,20 @@ def as_json(plan: Plan) -> dict[str, object]:
         "dtype": attention.dtype,
         "head_dim": {"qk": attention.head_dim_qk, "v": attention.head_dim_v},
         "mask": attention.mask.model_dump(),
-        "tiler": {"q": plan.tile_q, "kv": plan.tile_kv, "v": plan.tile_v},
+        "batch": "varlen" if attention.varlen else "dense",
+        "cache": attention.cache,
+        "decode": attention.decode,
+        "tiler": {"q": plan.tile_q, "kv": plan.tile_kv, "v": plan.tile_v, "page": attention.page},
         "operands": {"q": plan.q_source, "p": plan.p_source, "v": "k" if attention.v_is_k else None},
         "softmax": {
             "normalize": attention.normalize,
             "lse": attention.lse,
             "rescale_threshold": plan.rescale_threshold,
             "polynomial_exp2": plan.polynomial_exp2,
+            "sink": attention.sink,
+            "softcap": attention.softcap,
+            "score": None if attention.score is None else score.source(attention.score),
+            "parameters": list(attention.parameters),
         },
         "schedule": {"cluster": plan.cluster},
         "roles": [asdict(role) for role in plan.roles],
@@ -53,11 +62,17 @@ def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
 def _title(attention: Attention) -> str:
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
-    if attention.v_is_k:
-        parts.append("V read from K")
-    if not attention.normalize:
-        parts.append("unnormalized")
-    return f"Attention forward for {attention.arch}: {', '.join(parts)}."
+    features = {
+        "V read from K": attention.v_is_k,
+        "sinks": attention.sink,
+        f"softcap {attention.softcap}": attention.softcap,
+        "a custom score": attention.score is not None,
+        "a ragged batch": attention.varlen,
+        f"a {attention.cache} cache": attention.cache != "dense",
+        "unnormalized": not attention.normalize,
+    }
+    parts += [name for name, present in features.items() if present]
+    return textwrap.fill(f"Attention {'decode' if attention.decode else 'forward'} for {attention.arch}: {', '.join(parts)}.", 116)
 
 
 def _mask(attention: Attention) -> str:

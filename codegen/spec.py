@@ -20,6 +20,7 @@ Number = BeforeValidator(_no_bool)
 Size = Annotated[int, Number, Field(ge=1, le=4096)]
 Offset = Annotated[int, Number, Field(ge=0, le=4096)]
 Distance = Annotated[int, Number, Field(ge=0, le=1 << 30)]  # so that positions stay within 32 bits
+ParameterName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,23}$")]
 
 
 class Section(BaseModel):
@@ -45,6 +46,7 @@ class Tiler(Section):
     q: Size | None = None
     kv: Size | None = None
     v: Size | None = None
+    page: Size | None = None
 
 
 class Operands(Section):
@@ -96,6 +98,10 @@ class Softmax(Section):
     lse: bool | None = None
     rescale_threshold: Annotated[float, Number, Field(ge=0, le=8)] | None = None
     polynomial_exp2: Annotated[float, Number, Field(ge=0, le=1)] | None = None
+    sink: bool = False
+    softcap: Annotated[float, Number, Field(ge=1e-3, le=1e3)] | None = None
+    score: str | None = None
+    parameters: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = ()
 
 
 class Schedule(Section):
@@ -107,6 +113,9 @@ class Spec(Section):
     dtype: DType
     head_dim: HeadDim
     mask: Mask = Mask()
+    batch: Literal["dense", "varlen"] = "dense"
+    cache: Literal["dense", "padded", "paged"] = "dense"
+    decode: bool = False
     tiler: Tiler = Tiler()
     operands: Operands = Operands()
     tmem: Tmem = Tmem()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from .. import score as scores
 from ..spec import Arch, DType, Mask
 from .allocator import MemoryMap, round_up
 from .hardware import SWIZZLE_COLUMNS
@@ -21,6 +22,14 @@ class Attention:
     v_is_k: bool
     normalize: bool
     lse: bool
+    sink: bool
+    softcap: float | None
+    score: scores.Expression | None
+    parameters: tuple[str, ...]
+    varlen: bool
+    cache: str
+    page: int | None  # rows of one copy from a paged cache
+    decode: bool
 
     @property
     def masked(self) -> bool:
@@ -29,7 +38,30 @@ class Attention:
     @property
     def triangular(self) -> bool:
         """Whether later Q tiles see ever more keys, so that the order of tiles decides the balance."""
-        return self.mask.left is None and self.mask.right is not None
+        return self.mask.left is None and self.mask.right is not None and not self.decode
+
+    @property
+    def adjusts_scores(self) -> bool:
+        return self.softcap is not None or self.score is not None
+
+    @property
+    def score_names(self) -> frozenset[str]:
+        return frozenset(() if self.score is None else scores.names(self.score))
+
+    @property
+    def ragged_keys(self) -> bool:
+        """Whether sequences have key counts of their own, so that rows past the last key may hold anything."""
+        return self.varlen or self.cache != "dense"
+
+    @property
+    def float_output(self) -> bool:
+        """Whether the main kernel writes O as it is, in fp32, with its row maxima and sums."""
+        return self.decode or not self.normalize
+
+    @property
+    def tiled_output(self) -> bool:
+        """Whether a tile of O is a box of a 16-bit tensor, which TMA can store."""
+        return not (self.float_output or self.varlen)
 
     @property
     def padded_qk(self) -> int:
@@ -45,6 +77,21 @@ class Attention:
         return ("q", "k") if self.v_is_k else ("q", "k", "v")
 
     @property
+    def per_head(self) -> tuple[str, ...]:
+        """The inputs with one number for each query head."""
+        return (*["sinks"] * self.sink, *(f"parameter_{name}" for name in self.parameters))
+
+    @property
+    def lengths(self) -> tuple[str, ...]:
+        """The inputs that say where each sequence is."""
+        keys = {"dense": ["cu_seqlens_k"] * self.varlen, "padded": ["seqlens_k"], "paged": ["seqlens_k", "page_table"]}
+        return (*["cu_seqlens_q"] * self.varlen, *keys[self.cache])
+
+    @property
+    def workspaces(self) -> tuple[str, ...]:
+        return (*["order"] * self.varlen, *["split_out", "split_max", "split_sum"] * self.decode)
+
+    @property
     def row_outputs(self) -> tuple[str, ...]:
         """The outputs with one number for each query."""
         if not self.normalize:
@@ -57,7 +104,7 @@ class Attention:
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        return (*self.inputs, *self.outputs)
+        return (*self.inputs, *self.per_head, *self.lengths, *self.outputs, *self.workspaces)
 
 
 @dataclass(frozen=True, kw_only=True)

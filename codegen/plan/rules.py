@@ -1,8 +1,10 @@
 """Rules that hold on both architectures."""
 
+import keyword
 from collections.abc import Sequence
 from typing import TypeVar
 
+from .. import score as scores
 from ..errors import Fix, Key, Refusal
 from ..spec import Spec
 from .hardware import TMA_ALIGN
@@ -10,6 +12,7 @@ from .model import Attention
 
 T = TypeVar("T")
 
+PAGE_ROWS = (16, 32, 64)
 DEFAULT_RESCALE_THRESHOLD = 8.0  # P stays under 2^8, far from fp16's limit
 
 
@@ -20,8 +23,12 @@ def read_attention(spec: Spec) -> Attention:
             raise Refusal(("head_dim", name), f"head_dim {size} is not a multiple of {TMA_ALIGN}, which TMA needs")
     if spec.operands.v == "k" and dims.v > dims.qk:
         raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
-    if mask.left is None and mask.right is None and "align" in mask.model_fields_set:
-        raise Refusal(("mask", "align"), "`mask.align` has no effect without `left` or `right`")
+    score = _read_score(spec)
+    has_diagonal = (mask.left, mask.right) != (None, None) or (score is not None and "q_pos" in scores.names(score))
+    if "align" in mask.model_fields_set and not has_diagonal:
+        raise Refusal(("mask", "align"), "`mask.align` has no effect without `left`, `right` or a score with q_pos")
+    if spec.cache != "paged":
+        refuse_if_set(("tiler", "page"), spec.tiler.page, "the cache is not paged")
     if not softmax.normalize and softmax.lse is not None:
         raise Refusal(
             ("softmax", "lse"),
@@ -37,7 +44,35 @@ def read_attention(spec: Spec) -> Attention:
         v_is_k=spec.operands.v == "k",
         normalize=softmax.normalize,
         lse=softmax.normalize and softmax.lse is not False,
+        sink=softmax.sink,
+        softcap=softmax.softcap,
+        score=score,
+        parameters=softmax.parameters,
+        varlen=spec.batch == "varlen",
+        cache=spec.cache,
+        page=choose(("tiler", "page"), spec.tiler.page, PAGE_ROWS, "rows")[0] if spec.cache == "paged" else None,
+        decode=spec.decode,
     )
+
+
+def _read_score(spec: Spec) -> scores.Expression | None:
+    text, parameters = spec.softmax.score, spec.softmax.parameters
+    for index, name in enumerate(parameters):
+        if name in (*scores.VARIABLES, *scores.FUNCTIONS, *parameters[:index]) or keyword.iskeyword(name):
+            raise Refusal(("softmax", "parameters", str(index)), f"the name `{name}` is taken", offset=0)
+    try:
+        score = None if text is None else scores.parse(text, parameters)
+    except scores.ScoreError as error:
+        raise Refusal(("softmax", "score"), error.message, label=error.label, offset=error.offset) from None
+    used = set(() if score is None else scores.names(score))
+    for index, name in enumerate(parameters):
+        if name not in used:
+            raise Refusal(("softmax", "parameters", str(index)), f"`softmax.score` does not use `{name}`", offset=0)
+    if score is not None and "score" not in used:
+        raise Refusal(("softmax", "score"), "`softmax.score` must use `score`, the scaled product of query and key")
+    if score == "score":
+        refuse_if_set(("softmax", "score"), text, "it leaves the score as it is")
+    return score
 
 
 def rescale_threshold(spec: Spec) -> float:
