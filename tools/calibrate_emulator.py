@@ -29,8 +29,7 @@ RIGHT, WRONG = 5e-3, 5e-2  # relative L2 errors
 
 def shift_a_descriptor(ptx: str) -> str:
     """Start the B operand of one MMA 32 bytes late."""
-    mma = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)"
-    return re.sub(mma, r"{ .reg .b64 shifted; add.s64 shifted, \2, 2; \1shifted\3 }", ptx, count=1)
+    return with_descriptor(ptx, "add.s64", 2)
 
 
 def shift_tmem_stores(ptx: str) -> str:
@@ -41,8 +40,14 @@ def shift_tmem_stores(ptx: str) -> str:
 
 def swap_the_swizzle(ptx: str) -> str:
     """Tell one MMA that its B operand has the 64-byte swizzle in place of the 128-byte one."""
-    mma = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)"
-    return re.sub(mma, r"{ .reg .b64 other; xor.b64 other, \2, 0xC000000000000000; \1other\3 }", ptx, count=1)
+    return with_descriptor(ptx, "xor.b64", 0b110 << 61)
+
+
+def with_descriptor(ptx: str, operation: str, operand: int) -> str:
+    """Changes the last MMA in the text. The first may work on scores that are all masked."""
+    *_, mma = re.finditer(r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)", ptx)
+    changed = f"{{ .reg .b64 other; {operation} other, {mma[2]}, {operand:#x}; {mma[1]}other{mma[3]} }}"
+    return ptx[: mma.start()] + changed + ptx[mma.end() :]
 
 
 TAMPERINGS: dict[str, Callable[[str], str]] = {

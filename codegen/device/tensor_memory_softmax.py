@@ -1,0 +1,81 @@
+"""Softmax on a row that one thread holds, in Blackwell's packed and three-input arithmetic."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32, Uint64
+
+
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
+def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
+    return cute.make_tensor(values.iterator + start, count)
+
+
+def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
+    result = cute.make_rmem_tensor(values.shape, dtype)
+    result.store(values.to(dtype))
+    return result
+
+
+def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
+    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
+
+
+def bits_below(n: Int32) -> Uint32:
+    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
+
+
+def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
+    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
+    for first in range(0, cute.size(scores), 32):
+        visible = bits_below(end - first) & ~bits_below(start - first)
+        for i in range(32):
+            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
+
+
+def row_peak(scores: cute.Tensor) -> Float32:
+    """Four chains, so that no instruction waits for the one before it."""
+    peaks = [scores[i] for i in range(4)]
+    for pair in range(2, cute.size(scores) // 2):
+        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
+    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
+
+
+def row_total(values: cute.Tensor) -> Float32:
+    sums = span(values, 0, 4).load()
+    for i in range(4, cute.size(values), 4):
+        sums = cute.arch.add_packed_f32x2(sums, span(values, i, 4).load())
+    low, high = cute.arch.add_packed_f32x2((sums[0], sums[1]), (sums[2], sums[3]))
+    return low + high
+
+
+def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
+    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
+    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
+
+
+def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
+    return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
+
+
+def exp2_mixed(powers: cute.TensorSSA, polynomial_pairs: int) -> cute.Tensor:
+    """Of every 16 pairs, some go to the FMA units, which would otherwise wait for the exp2 unit."""
+    x, results = in_registers(powers, Float32), exp2_each(powers)
+    for first in range(0, cute.size(x), 32):
+        share = span(x, first, 2 * polynomial_pairs).load()
+        span(results, first, 2 * polynomial_pairs).store(exp2_by_polynomial(share))
+    return results
+
+
+def exp2_by_polynomial(powers: cute.TensorSSA) -> cute.TensorSSA:
+    """2^floor(x) times a cubic in the fraction. The relative error is under 9e-5, and -inf gives exactly 0."""
+    x = cute.where(powers < -127.0, -127.0, powers)
+    shifter = cute.full_like(x, 1.5 * 2**23)  # adding this leaves the integer part in the lowest bits
+    shifted = cute.arch.add_packed_f32x2(x, shifter, rnd="rm")
+    fraction = cute.arch.sub_packed_f32x2(x, cute.arch.sub_packed_f32x2(shifted, shifter))
+    cubic = cute.full_like(x, 0.077067197)
+    for coefficient in (0.22764482, 0.69511682, 1.0):
+        cubic = cute.arch.fma_packed_f32x2(cubic, fraction, cute.full_like(x, coefficient))
+    return (shifted.bitcast(Int32) * 2**23 + cubic.bitcast(Int32)).bitcast(Float32)

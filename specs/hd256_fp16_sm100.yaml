@@ -1,0 +1,4 @@
+# The default at head_dim 256: two stages of S, each overwritten by its P.
+arch: sm_100a
+dtype: fp16
+head_dim: 256
