@@ -4,15 +4,17 @@ import ast
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
 from fmhagen.runtime.errors import KernelError
 
 Arch = Literal["sm_90a", "sm_100a"]
-TensorName = Literal["q", "k", "v", "out", "lse", "row_max", "row_sum"]
+PARAMETER = "parameter_"  # how the name of a score's per-head parameter starts
+_INPUTS = rf"q|k|v|sinks|{PARAMETER}\w+|cu_seqlens_q|cu_seqlens_k|seqlens_k|page_table"
+_OUTPUTS = "out|lse|row_max|row_sum|order|split_out|split_max|split_sum"
+TensorName = Annotated[str, pydantic.Field(pattern=f"^({_INPUTS}|{_OUTPUTS})$")]
 
 
 class Record(pydantic.BaseModel):
@@ -39,21 +41,56 @@ class Interface(Record):
     tile_q: int
     tile_kv: int
     mask: Mask
+    softcap: float | None = None
+    score: str | None = None
+    page: int | None = None  # a cache's page size must be a multiple
     tensors: tuple[TensorName, ...]
 
-    # Every call of a kernel asks for these.
-    @cached_property
+    @pydantic.field_validator("tensors")
+    @classmethod
+    def _is_attention(cls, tensors: tuple[str, ...]) -> tuple[str, ...]:
+        if not {"q", "k", "out"} <= set(tensors):
+            raise ValueError("should have q, k and out")
+        return tensors
+
+    @property
     def normalized(self) -> bool:
         return "row_sum" not in self.tensors
 
-    @cached_property
+    @property
     def v_is_k(self) -> bool:
         return "v" not in self.tensors
 
-    @cached_property
-    def statistics(self) -> tuple[TensorName, ...]:
+    @property
+    def varlen(self) -> bool:
+        return "cu_seqlens_q" in self.tensors
+
+    @property
+    def cache(self) -> Literal["dense", "padded", "paged"]:
+        return "paged" if "page_table" in self.tensors else "padded" if "seqlens_k" in self.tensors else "dense"
+
+    @property
+    def decode(self) -> bool:
+        return "split_out" in self.tensors
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.tensors[: self.tensors.index("out")]
+
+    @property
+    def per_head(self) -> tuple[str, ...]:
+        """The inputs that hold one number for each query head."""
+        return tuple(name for name in self.tensors if name == "sinks" or name.startswith(PARAMETER))
+
+    @property
+    def packed(self) -> tuple[str, ...]:
+        """The operands whose sequences lie end to end. Users leave out the batch dimension, and the kernel gets a 1."""
+        return (*("q", "out") * self.varlen, *("k", "v") * ("cu_seqlens_k" in self.tensors))
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
         """The outputs that hold one number for each query row."""
-        return self.tensors[self.tensors.index("out") + 1 :]
+        return tuple(name for name in self.tensors if name in ("lse", "row_max", "row_sum"))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ class Partial(NamedTuple):
     """What a kernel with `normalize: false` returns, all in fp32.
 
     Attention over these keys alone is `out / row_sum`, and its LSE is `row_max + log(row_sum)`. `row_max` is the
-    offset that the exponentials used, which may lie a little below the largest score.
+    offset that the exponentials used, which may lie a little below the largest score. A ragged batch has no batch
+    dimension.
     """
 
     out: torch.Tensor  # (batch, seq, heads, dim)
@@ -29,7 +30,7 @@ def merge(parts: Iterable[Partial]) -> tuple[torch.Tensor, torch.Tensor]:
     shares = torch.where(total == 0, 0, weights / total)
     out = torch.zeros_like(parts[0].out)
     for part, share in zip(parts, shares, strict=True):
-        out.addcmul_(part.out, share.transpose(1, 2).unsqueeze(3))
+        out.addcmul_(part.out, share.mT.unsqueeze(-1))
     return out, offset + total.log()
 
 
@@ -41,9 +42,9 @@ def _checked(parts: Iterable[Partial]) -> list[Partial]:
         if not isinstance(part, Partial):
             raise TypeError(f"merge takes a list of Partials, and item {index} is a {type(part).__name__}")
         first = parts[0].out
-        if first.dim() != 4:
-            raise ValueError(f"parts[0].out has shape {tuple(first.shape)}, and must be (batch, seq, heads, dim)")
-        rows = (first.shape[0], first.shape[2], first.shape[1])
+        if first.dim() not in (3, 4):
+            raise ValueError(f"parts[0].out has shape {tuple(first.shape)}, and must end in (seq, heads, dim)")
+        rows = (*first.shape[:-3], first.shape[-2], first.shape[-3])
         for name, tensor, shape in zip(Partial._fields, part, (tuple(first.shape), rows, rows), strict=True):
             if tensor.shape != shape or tensor.device != first.device:
                 raise ValueError(

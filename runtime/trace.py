@@ -19,27 +19,46 @@ TMA_ALIGNMENT = 16  # bytes
 
 def fake_arguments(interface: dict[str, Any]) -> list[Any]:
     """Stand-ins for FmhaKernel's arguments, with everything dynamic but the head dims."""
-    batch, seq_q, seq_k, heads_q, heads_kv = (cute.sym_int32() for _ in range(5))
+    batch, batch_kv, batch_split, seq_q, seq_k, heads_q, heads_kv = (cute.sym_int32() for _ in range(7))
     dtype = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[interface["dtype"]]
-    out_dtype = cutlass.Float32 if "row_sum" in interface["tensors"] else dtype
+    qk, v = interface["head_dim_qk"], interface["head_dim_v"]
 
-    def operand(dtype: Any, seq: Any, heads: Any, dim: int) -> Any:
-        strides = (cute.sym_int64(divisibility=TMA_ALIGNMENT * 8 // dtype.width) for _ in range(3))
-        shape = (batch, seq, heads, dim)
-        return cute.runtime.make_fake_tensor(dtype, shape, (*strides, 1), assumed_align=TMA_ALIGNMENT)
+    def stand_in(name: str) -> Any:
+        match name:
+            case "q":
+                return operand(dtype, batch, seq_q, heads_q, qk)
+            case "k" | "v":
+                return operand(dtype, batch_kv, seq_k, heads_kv, qk if name == "k" else v)
+            case "out":
+                return operand(
+                    cutlass.Float32 if "row_sum" in interface["tensors"] else dtype, batch, seq_q, heads_q, v
+                )
+            case "split_out":
+                return operand(cutlass.Float32, batch_split, seq_q, heads_q, v)
+            case "lse" | "row_max" | "row_sum":
+                return array(cutlass.Float32, batch, heads_q, seq_q)
+            case "split_max" | "split_sum":
+                return array(cutlass.Float32, batch_split, heads_q, seq_q)
+            case "cu_seqlens_q" | "cu_seqlens_k" | "seqlens_k":
+                return array(cutlass.Int32, cute.sym_int32())
+            case "page_table":
+                return array(cutlass.Int32, cute.sym_int32(), cute.sym_int32())
+            case "order":
+                return cute.runtime.make_fake_tensor(cutlass.Int32, (cute.sym_int32(), 2), (2, 1), assumed_align=16)
+        return array(cutlass.Float32, heads_q)  # sinks and parameters
 
-    def statistic() -> Any:
-        strides = (cute.sym_int64(), cute.sym_int64(), 1)
-        return cute.runtime.make_fake_tensor(cutlass.Float32, (batch, heads_q, seq_q), strides)
+    return [*map(stand_in, interface["tensors"]), cutlass.Float32(1), cutlass.Int32(1), current_stream()]
 
-    operands = {
-        "q": operand(dtype, seq_q, heads_q, interface["head_dim_qk"]),
-        "k": operand(dtype, seq_k, heads_kv, interface["head_dim_qk"]),
-        "v": operand(dtype, seq_k, heads_kv, interface["head_dim_v"]),
-        "out": operand(out_dtype, seq_q, heads_q, interface["head_dim_v"]),
-    }
-    tensors = [operands[name] if name in operands else statistic() for name in interface["tensors"]]
-    return [*tensors, cutlass.Float32(1), cutlass.Int32(1), current_stream()]
+
+def operand(dtype: Any, *shape: Any) -> Any:
+    """A tensor that TMA can address."""
+    strides = (cute.sym_int64(divisibility=TMA_ALIGNMENT * 8 // dtype.width) for _ in shape[1:])
+    return cute.runtime.make_fake_tensor(dtype, shape, (*strides, 1), assumed_align=TMA_ALIGNMENT)
+
+
+def array(dtype: Any, *shape: Any) -> Any:
+    """A tensor whose last stride is 1."""
+    return cute.runtime.make_fake_tensor(dtype, shape, (*(cute.sym_int64() for _ in shape[1:]), 1))
 
 
 def current_stream() -> Any:

@@ -24,12 +24,12 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
     ("changes", "error", "message"),
     [
         ({"q": [1.0]}, TypeError, "q must be a torch.Tensor, not list"),
-        ({"k": None}, TypeError, "k must be a torch.Tensor, not NoneType"),
-        ({"v": None}, TypeError, "v is missing"),
+        ({"k": None}, TypeError, "also needs k"),
+        ({"v": None}, TypeError, "also needs v"),
         ({"q": Q.to("meta")}, ValueError, "q is on meta, and fake runs on cpu"),
         ({"k": K.half()}, ValueError, "k is torch.float16, and this kernel needs torch.bfloat16"),
         ({"k": K[:1], "v": V[:1]}, ValueError, "k has batch 1, and q has 2"),
-        ({"v": V[:, :6]}, ValueError, r"v has shape \(2, 6, 2, 16\), and k has \(2, 7, 2, 16\)"),
+        ({"v": V[:, :6]}, ValueError, r"v has shape \(2, 6, 2, 16\), and must be \(2, 7, 2, 16\)"),
         ({"q": Q[:, :, :3]}, ValueError, "q has 3 heads, which is no multiple of k's 2"),
         ({"k": K[:, :, :0], "v": V[:, :, :0]}, ValueError, "q has 4 heads, which is no multiple of k's 0"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
@@ -37,7 +37,7 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
         ({"scale": "0.5"}, TypeError, "scale must be a number, not str"),
         ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a number, not Tensor"),
         ({"out": Q.float()}, ValueError, "out is torch.float32"),
-        ({"out": Q[:, :4].clone()}, ValueError, r"out has shape \(2, 4, 4, 16\), and the result has \(2, 5, 4, 16\)"),
+        ({"out": Q[:, :4].clone()}, ValueError, r"out has shape \(2, 4, 4, 16\), and must be \(2, 5, 4, 16\)"),
         ({"out": Q}, ValueError, "out overlaps the memory that q spans"),
         ({"out": Q.clone().as_strided(Q.shape, (64, 32, 8, 1))}, ValueError, "out overlaps itself"),
         ({"out": random(2, 5, 4, 17)[..., :16]}, ValueError, "out cannot be written in place"),
@@ -103,7 +103,7 @@ def test_any_view_reaches_the_kernel_intact_and_is_written_only_if_safe(shape, s
     assert (passed.data_ptr() == view.data_ptr()) == in_place
     if not in_place or view.unique().numel() < view.numel():
         with pytest.raises(ValueError, match="out"):
-            tensors.check_out(view, view.shape, {})
+            tensors.writable(view, {})
 
 
 def test_merge_equals_attention_over_all_the_keys():

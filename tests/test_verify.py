@@ -8,7 +8,7 @@ from fakes import CAUSAL, NO_LSE, PARTIAL, TOY, V_IS_K, TorchAttention
 
 from fmhagen.cli import main
 from fmhagen.emulate import Schedule, schedule
-from fmhagen.runtime import loader, tensors
+from fmhagen.runtime import loader, recipe, tensors
 from fmhagen.runtime.module import Mask
 from fmhagen.verify import reference, run_case, verify
 from fmhagen.verify.judge import Expected
@@ -176,12 +176,14 @@ def test_case_catches_its_fault(wrong, case, miss):
 
 
 def test_a_needless_copy_is_a_miss(monkeypatch):
-    monkeypatch.setattr(tensors, "addressable", lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-    assert "was copied" in run_case(TorchAttention().kernel(), "views").misses[0]
+    monkeypatch.setattr(
+        recipe, "_adapter", lambda name, tensor: lambda t: t.clone(memory_format=torch.contiguous_format)
+    )
+    assert "was copied" in "".join(run_case(TorchAttention().kernel(), "views").misses)
 
 
 def test_a_missing_check_is_a_miss(monkeypatch):
-    monkeypatch.setattr(tensors, "check_out", lambda *arguments: torch.empty_like(arguments[0]).contiguous())
+    monkeypatch.setattr(tensors, "writable", lambda out, inputs: torch.empty(out.shape, dtype=out.dtype))
     assert "was accepted" in run_case(TorchAttention().kernel(), "unaddressable_views").misses[0]
 
 

@@ -1,0 +1,37 @@
+"""How many parts a decode kernel cuts each sequence's keys into. The lengths are on the GPU, so shapes must decide."""
+
+import functools
+
+from fmhagen.runtime.module import Interface
+
+# What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing and combining its result.
+_SPLIT_COST = 2
+_HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of heads, rounded up to this
+
+
+def automatic_splits(
+    interface: Interface, batch: int, seq_q: int, seq_k: int, heads_q: int, heads_kv: int, sm_count: int
+) -> int:
+    rows = seq_q * _HEAD_MULTIPLE * _ceil_div(heads_q // heads_kv, _HEAD_MULTIPLE)
+    q_tiles = batch * heads_kv * _ceil_div(rows, interface.tile_q)
+    return _quickest(q_tiles, _ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
+
+
+def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
+    mask = interface.mask
+    # One side of the diagonal ends with the sequence whatever the mask says.
+    open_side = mask.left if mask.align == "bottom_right" else mask.right
+    return seq_k if open_side is None else min(seq_k, seq_q + open_side)
+
+
+@functools.lru_cache(maxsize=1024)
+def _quickest(q_tiles: int, kv_tiles: int, sm_count: int) -> int:
+    def steps(splits: int) -> int:
+        waves = _ceil_div(q_tiles * splits, sm_count)
+        return waves * (_ceil_div(kv_tiles, splits) + _SPLIT_COST)
+
+    return min(range(1, max(1, min(sm_count, kv_tiles // _SPLIT_COST)) + 1), key=steps)
+
+
+def _ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
