@@ -385,7 +385,7 @@ def p_destination(shared: Shared, stage: Uint32, row: Int32, part: int) -> cute.
 
 @cute.jit
 def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
-    """A warpgroup, one thread to a row. Rescales O between steps where a maximum moved, and writes it after the last."""
+    """A warpgroup, one thread to a row. Rescales O after a step if a maximum moved, and writes it after the last."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
@@ -672,13 +672,19 @@ def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
     return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
 
 
+def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
+    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
+    columns = tcgen05.Repetition(min(tile.shape[1], 32))
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
+
+
 def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
     """Starts to load this thread's row into registers."""
     tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
-    copy = tcgen05.make_tmem_copy(cute.make_copy_atom(tcgen05.Ld32x32bOp(tcgen05.Repetition.x32), Float32), tile)
+    copy = row_copy(tcgen05.Ld32x32bOp, tile)
     thread = copy.get_slice(tile_row())
     source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
-    for i in range(columns // 32):  # left to cute.copy, this loop hides the wait from NVIDIA's lints
+    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
         cute.copy(copy, source[None, 0, i], target[None, 0, i])
     return values
 
@@ -687,7 +693,7 @@ def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
     """Starts to store this thread's row. 16-bit values go two to a column."""
     words = cute.recast_tensor(values, Float32)
     tile = tmem_columns(start, cute.size(words))
-    copy = tcgen05.make_tmem_copy(cute.make_copy_atom(tcgen05.St32x32bOp(tcgen05.Repetition.x16), Float32), tile)
+    copy = row_copy(tcgen05.St32x32bOp, tile)
     thread = copy.get_slice(tile_row())
     cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
 

@@ -1,13 +1,12 @@
 """Check the emulator against a kernel that is known to be right on Blackwell: FlashAttention-4's causal forward.
 
-    python tools/calibrate_emulator.py compile FOLDER    needs the packages flash-attn-4 and the DSL, but no GPU
-    python tools/calibrate_emulator.py run FOLDER        needs a Hopper GPU
+    python -m tools.calibrate_emulator compile FOLDER    needs the packages flash-attn-4 and the DSL, but no GPU
+    python -m tools.calibrate_emulator run FOLDER        needs a Hopper GPU
 
 The kernel must come out right as it is, under every schedule, and wrong once its PTX has been tampered with.
 """
 
 import argparse
-import os
 import re
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fmhagen.emulate import EmulationFault, Emulator, Schedule, schedules, under
+from tools import peer
 
 # The peer picks the widest swizzle that divides a row, so these cover 128, 64 and 32 bytes, K-major and MN-major.
 HEAD_DIMS = (64, 128, 96, 80)
@@ -59,37 +59,14 @@ def compile_all(folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
         workdir = Path(name)
-        os.environ.update(
-            FLASH_ATTENTION_ARCH="sm_100a",
-            FLASH_ATTENTION_NUM_SMS="132",
-            CUTE_DSL_ARCH="sm_100a",
-            CUTE_DSL_KEEP="ptx",
-            CUTE_DSL_DUMP_DIR=name,
-        )
         for head_dim in HEAD_DIMS:
-            ptx = export_peer(head_dim, workdir)
-            (folder / f"d{head_dim}.ptx").write_text(ptx)
+            ptx = peer.export(head_dim, workdir)
             link(ptx, workdir, folder / f"d{head_dim}.so")
             for label, tamper in TAMPERINGS.items() if head_dim == 128 else ():
                 if tamper(ptx) == ptx:
                     sys.exit(f"{label} finds nothing to change in this version of FlashAttention-4")
                 link(tamper(ptx), workdir, folder / f"d{head_dim}-{label}.so")
     return 0
-
-
-def export_peer(head_dim: int, workdir: Path) -> str:
-    """Write the peer's host code to peer.o, and return its PTX."""
-    import torch
-    from flash_attn.cute.interface import _flash_attn_fwd as forward
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    forward.compile_cache = {}
-    with FakeTensorMode():
-        q = torch.empty(2, 8192, 16, head_dim, dtype=torch.bfloat16, device="cuda")
-        forward(q, q, q, causal=True, return_lse=True)
-    (compiled,) = forward.compile_cache.values()
-    compiled.export_to_c(str(workdir / "peer.o"), "peer", host_cpu="x86-64")
-    return str(compiled.__ptx__).rstrip("\0")
 
 
 def link(ptx: str, workdir: Path, library: Path) -> None:
@@ -110,9 +87,9 @@ def error_of(library: Path, head_dim: int, seq_q: int, seq_k: int, schedule: Sch
     out, lse = torch.full_like(q, torch.nan), torch.empty(2, 3, seq_q, device="cuda")
     scale = head_dim**-0.5
     unused = [*[None] * 10, (None, None), *[None] * 7]
-    peer = open_library(library, "peer")
+    kernel = open_library(library, "peer")
     with under(schedule):
-        Emulator(lenient=True).launch(library, lambda: peer(q, k, v, out, lse, scale, *unused, seq_q, *[None] * 5))
+        Emulator(lenient=True).launch(library, lambda: kernel(q, k, v, out, lse, scale, *unused, seq_q, *[None] * 5))
     scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * scale
     visible = torch.ones(seq_q, seq_k, dtype=torch.bool, device="cuda").tril(seq_k - seq_q)
     expected = torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v.double())

@@ -74,12 +74,6 @@ def plan_sm100(spec: Spec) -> Sm100Plan:
 def _check_fixed_choices(spec: Spec) -> None:
     choose(("operands", "q"), spec.operands.q, ["smem"], _ON_ARCH)
     choose(("schedule", "cluster"), spec.schedule.cluster, [1], _ON_ARCH)
-    if spec.operands.v:
-        raise Refusal(
-            ("operands", "v"),
-            "sm_100a kernels load V on their own: leave `operands.v` out, and pass that view of k as v",
-            fixes=[Fix(("operands",), {"v": None})],
-        )
     for key, asked in {
         ("softmax", "sink"): spec.softmax.sink,
         ("softmax", "softcap"): spec.softmax.softcap,

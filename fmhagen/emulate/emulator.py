@@ -44,9 +44,10 @@ class Emulator:
         return [
             str(DEVICE_CODE / "launch.c"),
             '-DIMAGE_FILE="emulated.cubin"',
+            f'-DKERNEL_NAME="{kernel.name}"',
             f"-DKERNEL_PARAMETERS={kernel.parameters}",
             f"-DEXTRA_THREADS={EXTRA_THREADS}",
-            "-Wl,--wrap=cudaLibraryLoadData,--wrap=cudaLaunchKernelExC,-Bsymbolic",
+            "-Wl,--wrap=cudaLibraryLoadData,--wrap=cudaLibraryGetKernel,--wrap=cudaLaunchKernelExC,-Bsymbolic",
         ]
 
     def launch(self, library: Path, call: Callable[[], None]) -> None:

@@ -28,7 +28,7 @@ class Instruction:
         return f"{self.opcode} {', '.join(self.operands)};"
 
 
-Lowering = Callable[[Instruction], str | None]
+Lowering = Callable[[Instruction], str]
 _LOWERINGS: list[tuple[re.Pattern[str], Lowering]] = []
 
 
@@ -39,7 +39,7 @@ def lower(instruction: Instruction) -> str | None:
             return lowering(instruction)
     if _WATCHED.match(instruction.opcode):
         raise KernelError(f"the emulator does not model the instruction {instruction.opcode}")
-    return None
+    return lower_arithmetic(instruction.opcode, instruction.operands)
 
 
 def call(hook: str, *arguments: str, wide: Sequence[int] = (0,), result: str | None = None) -> str:
@@ -201,21 +201,22 @@ def _query_cancel(op: Instruction) -> str:
     return f"setp.ne.u32 {op.operands[0]}, 0, 0;" if "is_canceled" in op.opcode else f"mov.b32 {op.operands[0]}, 0;"
 
 
-@_lowers(r"(add|sub|mul|fma)(\.\w+)*\.f32x2")
-def _packed_arithmetic(op: Instruction) -> str:
-    result, *sources = op.operands
-    count = len(op.operands)
+def lower_arithmetic(opcode: str, operands: tuple[str, ...]) -> str | None:
+    """Blackwell's packed and three-input instructions, as two of Hopper's."""
+    if re.fullmatch(r"(add|sub|mul|fma)(\.\w+)*\.f32x2", opcode):
+        return _in_halves(opcode.removesuffix("x2"), operands)
+    if re.fullmatch(r"(min|max)(\.ftz)?(\.NaN)?\.f32", opcode) and len(operands) == 4:
+        result, a, b, c = operands
+        return f".reg .f32 emu_x; {opcode} emu_x, {a}, {b}; {opcode} {result}, emu_x, {c};"
+    return None
+
+
+def _in_halves(opcode: str, operands: tuple[str, ...]) -> str:
+    result, *sources = operands
+    count = len(operands)
     text = f".reg .b32 emu_lo<{count}>, emu_hi<{count}>; .reg .b64 emu_pair; "
     for i, source in enumerate(sources, 1):
         text += f"mov.b64 emu_pair, {source}; mov.b64 {{emu_lo{i}, emu_hi{i}}}, emu_pair; "
     for half in ("lo", "hi"):
-        text += f"{op.opcode.removesuffix('x2')} {', '.join(f'emu_{half}{i}' for i in range(count))}; "
+        text += f"{opcode} {', '.join(f'emu_{half}{i}' for i in range(count))}; "
     return text + f"mov.b64 {result}, {{emu_lo0, emu_hi0}};"
-
-
-@_lowers(r"(min|max)(\.ftz)?(\.NaN)?\.f32")
-def _extreme_of_three(op: Instruction) -> str | None:
-    if len(op.operands) == 3:
-        return None
-    result, a, b, c = op.operands
-    return f".reg .f32 emu_x; {op.opcode} emu_x, {a}, {b}; {op.opcode} {result}, emu_x, {c};"

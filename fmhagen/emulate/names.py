@@ -40,7 +40,7 @@ def _roles(constants: Mapping[str, int]) -> dict[str, Sequence[int]]:
 
 def _barriers(constants: Mapping[str, int]) -> dict[int, str]:
     regions = sorted((offset, name) for name, offset in constants.items() if name.startswith("SMEM_"))
-    barriers = {}
+    barriers: dict[int, str] = {}
     for (start, name), (end, _) in pairwise(regions):
         if name.endswith("_BARRIERS"):
             channel = name.removeprefix("SMEM_").removesuffix("_BARRIERS").lower()

@@ -1,16 +1,19 @@
-"""Rewrite one sm_100a kernel's PTX so that it runs on sm_90a beside the emulator's device code."""
+"""Rewrite an sm_100a module's PTX so that it runs on sm_90a beside the emulator's device code."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fmhagen.emulate.lowering import CTA, Instruction, call, lower
+from fmhagen.emulate.lowering import CTA, Instruction, call, lower, lower_arithmetic
 from fmhagen.runtime.errors import KernelError
 
 EXTRA_THREADS = 128  # TENSOR_CORE_THREADS in device/state.cuh
 _MAX_THREADS = 1024
 _REGISTER_FILE = 65536
 
-_ENTRY = re.compile(r"(?P<head>.*?\.entry\s+[\w$]+\s*\()(?P<parameters>[^)]*)\)(?P<tuning>[^{]*)\{(?P<body>.*)", re.S)
+_ENTRY = re.compile(
+    r"(?P<head>.*?\.entry\s+(?P<name>[\w$]+)\s*\()(?P<parameters>[^)]*)\)(?P<tuning>[^{]*)\{(?P<body>.*)", re.S
+)
 _STATEMENT = re.compile(
     r"(?P<lead>(?:[\s{}]|[\w$]+:(?!:)|\.loc\s[^\n]*)*)(?:@(?P<negated>!?)(?P<guard>[%\w]+)\s+)?"
     r"(?P<opcode>[a-z][\w.:]*)(?P<operands>.*);",
@@ -22,29 +25,32 @@ _OPERAND = re.compile(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,]+)")
 @dataclass(frozen=True)
 class Retargeted:
     ptx: str  # without the version and target lines, to follow the emulator's own PTX
-    parameters: int  # the kernel's own; the workspace comes after them
+    name: str  # of the kernel that uses the tensor core
+    parameters: int  # that kernel's own; the workspace comes after them
     registers: int  # the most that a thread can have, now that the CTA is larger
 
 
 def retarget(ptx: str) -> Retargeted:
+    """One kernel gets the emulator. Any others only lose Blackwell's arithmetic, and run as they are."""
     text = re.sub(r"//[^\n]*", "", ptx.replace("\0", "")).partition(".address_size 64")[2]
-    entry = _ENTRY.match(text)
-    smem = re.search(r"\.extern \.shared .*?([\w$]+)\[\]", text)
-    if not entry or not smem or text.count(".entry") != 1 or re.search(r"^\s*\.shared\s", text, re.M):
-        raise KernelError("the emulator takes PTX with exactly one kernel, all of whose shared memory is dynamic")
+    parts = re.split(r"(?m)^(?=(?:\.\w+\s+)*\.(?:entry|func)\b)", text)
+    users = [part for part in parts if "tcgen05." in part]
+    entry = _ENTRY.match(users[0]) if len(users) == 1 else None
+    if not entry:
+        raise KernelError("the emulator takes PTX in which exactly one kernel, and no function, uses tcgen05")
     threads = _block_size(entry["tuning"])
-    body = re.sub(r"[^;]*;", lambda statement: _rewrite(statement[0], threads), entry["body"])
-    body = body.replace("%ntid.x", str(threads))
     parameters = [parameter for parameter in entry["parameters"].split(",") if parameter.strip()]
     signature = ",".join([*parameters, ".param .u64 emu_workspace"])
-    prologue = (
-        f".reg .b64 {CTA}; {{ .reg .b32 emu_smem; ld.param.u64 {CTA}, [emu_workspace]; mov.u32 emu_smem, {smem[1]}; "
-        f"{call('emu_enter', CTA, 'emu_smem', result=CTA)} }}"
-    )
+    body = _rewrite(entry["body"], lambda opcode, operands: lower(Instruction(opcode, operands, threads)))
     launched = threads + EXTRA_THREADS
-    kernel = f"{entry['head']}{signature})\n.reqntid {launched}, 1, 1\n{{\n{prologue}{body}"
+    kernel = (
+        f"{entry['head']}{signature})\n.reqntid {launched}, 1, 1\n{{\n"
+        f"{_prologue(text, entry['body'])}{body.replace('%ntid.x', str(threads))}"
+    )
+    module = "".join(kernel if part is users[0] else _rewrite(part, lower_arithmetic) for part in parts)
     # Registers are handed out eight at a time, to warps counted in fours.
-    return Retargeted(kernel, len(parameters), min(248, _REGISTER_FILE // (-(-launched // 128) * 128) // 8 * 8))
+    registers = min(248, _REGISTER_FILE // (-(-launched // 128) * 128) // 8 * 8)
+    return Retargeted(module, entry["name"], len(parameters), registers)
 
 
 def _block_size(tuning: str) -> int:
@@ -55,14 +61,27 @@ def _block_size(tuning: str) -> int:
     return int(required[1])
 
 
-def _rewrite(statement: str, threads: int) -> str:
-    parts = _STATEMENT.fullmatch(statement)
-    if not parts:
-        return statement
-    operands = tuple(operand.strip() for operand in _OPERAND.findall(parts["operands"].strip()))
-    lowered = lower(Instruction(parts["opcode"], operands, threads))
-    if lowered is None:
-        return statement
-    if parts["guard"]:
-        lowered = f"@{'' if parts['negated'] else '!'}{parts['guard']} bra emu_skip; {lowered} emu_skip:"
-    return f"{parts['lead']}{{ {lowered} }}"
+def _prologue(module: str, body: str) -> str:
+    used = [name for name in re.findall(r"\.extern \.shared .*?([\w$]+)\[\]", module) if name in body]
+    if not used or re.search(r"^\s*\.shared\s", body, re.M):
+        raise KernelError("the emulator takes a kernel whose shared memory is all dynamic")
+    return (
+        f".reg .b64 {CTA}; {{ .reg .b32 emu_smem; ld.param.u64 {CTA}, [emu_workspace]; mov.u32 emu_smem, {used[0]}; "
+        f"{call('emu_enter', CTA, 'emu_smem', result=CTA)} }}"
+    )
+
+
+def _rewrite(text: str, replacement: Callable[[str, tuple[str, ...]], str | None]) -> str:
+    def rewrite_one(statement: re.Match[str]) -> str:
+        parts = _STATEMENT.fullmatch(statement[0])
+        if not parts:
+            return statement[0]
+        operands = tuple(operand.strip() for operand in _OPERAND.findall(parts["operands"].strip()))
+        lowered = replacement(parts["opcode"], operands)
+        if lowered is None:
+            return statement[0]
+        if parts["guard"]:
+            lowered = f"@{'' if parts['negated'] else '!'}{parts['guard']} bra emu_skip; {lowered} emu_skip:"
+        return f"{parts['lead']}{{ {lowered} }}"
+
+    return re.sub(r"[^;]*;", rewrite_one, text)

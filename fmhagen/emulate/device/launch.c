@@ -1,6 +1,6 @@
 // Linked into a kernel's library with --wrap. The kernel's own host code and the CUDA runtime still do the launch;
 // this gives them the retargeted image, the emulator's extra threads and its workspace.
-// emulator.py defines IMAGE_FILE, KERNEL_PARAMETERS and EXTRA_THREADS.
+// emulator.py defines IMAGE_FILE, KERNEL_NAME, KERNEL_PARAMETERS and EXTRA_THREADS.
 #include <stddef.h>
 #include <string.h>
 
@@ -15,11 +15,12 @@ struct launch_config {
   unsigned attribute_count;
 };
 
-static void *workspace;
+static void *workspace, *emulated_kernel;
 
 void fmhagen_emulator_attach(void *device_pointer) { workspace = device_pointer; }
 
 int __real_cudaLibraryLoadData(void *, const void *, void *, void *, unsigned, void *, void *, unsigned);
+int __real_cudaLibraryGetKernel(void **, void *, const char *);
 int __real_cudaLaunchKernelExC(const struct launch_config *, const void *, void **);
 
 int __wrap_cudaLibraryLoadData(void *library, const void *blackwell_image, void *jit_options, void *jit_values,
@@ -28,8 +29,15 @@ int __wrap_cudaLibraryLoadData(void *library, const void *blackwell_image, void 
   return __real_cudaLibraryLoadData(library, retargeted_image, jit_options, jit_values, jit_count, options, values, count);
 }
 
+int __wrap_cudaLibraryGetKernel(void **kernel, void *library, const char *name) {
+  int status = __real_cudaLibraryGetKernel(kernel, library, name);
+  if (status == 0 && strcmp(name, KERNEL_NAME) == 0) emulated_kernel = *kernel;
+  return status;
+}
+
 int __wrap_cudaLaunchKernelExC(const struct launch_config *config, const void *kernel, void **arguments) {
   enum { INVALID_VALUE = 1 };
+  if (kernel != emulated_kernel) return __real_cudaLaunchKernelExC(config, kernel, arguments);
   if (!workspace) return INVALID_VALUE;  // called from outside Emulator.launch
   struct launch_config wider = *config;
   wider.block[0] += EXTRA_THREADS;

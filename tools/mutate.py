@@ -1,0 +1,111 @@
+"""Measure what the emulator and NVIDIA's lints catch: break a kernel in one place at a time, and see who notices.
+
+    python -m tools.mutate compile FOLDER    needs the DSL, but no GPU
+    python -m tools.mutate run FOLDER        needs a Hopper GPU
+
+A mutant lacks one wait or fence, or has one TMEM offset moved by a column.
+"""
+
+import argparse
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fmhagen.cli.compile import compile_all
+from fmhagen.emulate import Emulator, schedules_for, under
+from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.module import Module
+from fmhagen.runtime.target import Target
+from fmhagen.sources import module_of
+
+KERNELS = ("hd256_smemp", "hd128_tmemp")
+CASES = ("many_tiles", "growing_maximum")
+FLOOR = 0.9
+
+
+@dataclass(frozen=True)
+class Mutant:
+    change: str
+    target: Target
+
+
+def target_for(name: str, text: str) -> Target:
+    return Target(Module.parse(name, text), Emulator.for_module(text))
+
+
+def mutants_of(kernel: str) -> Iterator[Mutant]:
+    text = module_of(kernel).text
+    for number, (change, mutated) in enumerate([*removals(text), *shifts(text)]):
+        yield Mutant(f"{kernel}: {change}", target_for(f"{kernel}_{number}", mutated))
+
+
+def removals(text: str) -> Iterator[tuple[str, str]]:
+    """A function that only wraps one wait or fence is left alone: each of its calls is removed instead."""
+    lines = text.splitlines(keepends=True)
+    for function in ast.walk(ast.parse(text)):
+        if isinstance(function, ast.FunctionDef) and len(function.body) - bool(ast.get_docstring(function)) > 1:
+            for node in ast.walk(function):
+                match node:
+                    case ast.Expr(ast.Call(callee)) if re.search(r"wait|fence|\.sync_", ast.unparse(callee)):
+                        nothing = f"{' ' * node.col_offset}pass\n"
+                        mutated = [*lines[: node.lineno - 1], nothing, *lines[node.end_lineno :]]
+                        yield f"{function.name} without {ast.unparse(node)}", "".join(mutated)
+
+
+def shifts(text: str) -> Iterator[tuple[str, str]]:
+    """Each use of an offset on its own, and each definition, which moves all of its uses together."""
+    for match in re.finditer(r"^TMEM_[SPO] = \d+|(?<=\+ )TMEM_[SPO]\b", text, re.M):
+        functions = re.findall(r"^def (\w+)", text[: match.start()], re.M)
+        where = "everywhere" if "=" in match[0] else f"in {functions[-1]}"
+        yield f"{match[0]} + 1 {where}", f"{text[: match.end()]} + 1{text[match.end() :]}"
+
+
+def lint_codes(bundle: Bundle, target: Target) -> set[str]:
+    return set(re.findall(r"^(?:warning|error)\W+(?:nvvm-diag:)?(\w+)\]", bundle.entries()[target.key].lints, re.M))
+
+
+def first_miss(bundle: Bundle, target: Target) -> str | None:
+    from fmhagen.runtime.loader import load_target
+    from fmhagen.verify import verify
+
+    kernel = load_target(target, bundle.folder)
+    for schedule in schedules_for(target.module.text):
+        with under(schedule):
+            for outcome in verify(kernel, CASES):
+                if outcome.misses:
+                    fault = re.search(r"emulated with the schedule '.*?': (.*)", outcome.misses[-1], re.S)
+                    return f"{schedule.name}: {' '.join(fault[1].split()) if fault else 'wrong result'}"
+    return None
+
+
+def compile_mutants(bundle: Bundle) -> int:
+    targets = [target_for(kernel, module_of(kernel).text) for kernel in KERNELS]
+    return int(not compile_all([*targets, *(m.target for kernel in KERNELS for m in mutants_of(kernel))], bundle))
+
+
+def run_mutants(bundle: Bundle) -> int:
+    verdicts = []
+    for kernel in KERNELS:
+        original = target_for(kernel, module_of(kernel).text)
+        if miss := first_miss(bundle, original):
+            sys.exit(f"{kernel} fails as it is: {miss}")
+        for mutant in mutants_of(kernel):
+            lints = lint_codes(bundle, mutant.target) - lint_codes(bundle, original)
+            miss = first_miss(bundle, mutant.target)
+            verdicts.append((bool(miss), bool(lints)))
+            print(f"{'caught  ' if miss or lints else 'SURVIVED'} {mutant.change}")
+            print(f"         emulator: {miss or 'nothing'}; lints: {', '.join(sorted(lints)) or 'nothing'}", flush=True)
+    caught, (by_emulator, by_lints) = sum(map(any, verdicts)), map(sum, zip(*verdicts, strict=True))
+    print(f"{caught} of {len(verdicts)} caught: {by_emulator} by the emulator, {by_lints} by the lints")
+    return int(caught < FLOOR * len(verdicts))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=["compile", "run"])
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    sys.exit((compile_mutants if arguments.step == "compile" else run_mutants)(Bundle(arguments.folder)))

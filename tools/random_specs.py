@@ -1,0 +1,130 @@
+"""Write seeded random specs that the planner accepts, to compile and verify like any others.
+
+python -m tools.random_specs FOLDER
+fmhagen compile FOLDER --emulate -o BUNDLE
+fmhagen verify FOLDER --emulate --bundle BUNDLE
+"""
+
+import argparse
+import itertools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fmhagen.codegen.errors import Refusal
+from fmhagen.codegen.plan import make_plan
+from fmhagen.codegen.plan.sm100 import Sm100Plan
+from fmhagen.codegen.spec import Spec
+
+Values = dict[str, Any]
+
+# Q tiles, stages of S, and where P is.
+LAYOUTS = [(*shape, p) for shape in [(2, 2), (1, 2), (1, 1)] for p in ("inside s", "tmem", "smem")]
+
+
+def random_specs(arch: str, seed: int = 0) -> Iterator[Values]:
+    """Well-formed specs without end. Many break a rule of the planner."""
+    rng = random.Random(f"{arch} {seed}")
+    while True:
+        yield _without_gaps(_spec(rng, arch))
+
+
+def accepted_specs(arch: str, seed: int = 0) -> Iterator[Values]:
+    """On sm_100a they take the kinds of TMEM layout in turn, so that a short list misses none."""
+    wanted = itertools.cycle(LAYOUTS)
+    layout = next(wanted)
+    for values in random_specs(arch, seed):
+        try:
+            plan = make_plan(Spec.model_validate(values))
+        except Refusal:
+            continue
+        if not isinstance(plan, Sm100Plan) or _layout_of(plan) == layout:
+            yield values
+            layout = next(wanted)
+
+
+def _layout_of(plan: Sm100Plan) -> tuple[int, int, str]:
+    return plan.teams, plan.channel("s").stages, "inside s" if plan.p_in_s else plan.p_source
+
+
+def _spec(rng: random.Random, arch: str) -> Values:
+    def maybe(chance: float, *options: object) -> object:
+        return rng.choice(options) if rng.random() < chance else None
+
+    blackwell = arch == "sm_100a"
+    qk, v = _head_dims(rng)
+    window = {"left": maybe(0.7, 0, 1, 100, 300), "right": maybe(0.7, 0, 0, 70), "align": maybe(0.4, "top_left")}
+    return {
+        "arch": arch,
+        "dtype": rng.choice(["bf16", "fp16"]),
+        "head_dim": qk if qk == v else {"qk": qk, "v": v},
+        "mask": maybe(0.7, "causal", window),
+        "batch": maybe(0.2, "varlen"),
+        "cache": maybe(0.3, "padded", "paged"),
+        "decode": maybe(0.2, True),
+        "tiler": {
+            "q": maybe(0.4, 128, 256) if blackwell else maybe(0.3, 64, 128, 192),
+            "kv": maybe(0.4, 64, 128) if blackwell else maybe(0.3, 32, 64, 80, 128, 176),
+            "v": maybe(0.15 if blackwell else 0.02, 64, 128, 256),
+        },
+        "operands": {
+            "q": maybe(0.02 if blackwell else 0.3, "smem", "rmem"),
+            "p": maybe(0.4, "smem", "smem", "tmem" if blackwell else "rmem"),
+            "v": maybe(0.15, "k"),
+        },
+        "tmem": _tmem(rng) if rng.random() < (0.8 if blackwell else 0.02) else None,
+        "smem": {"kv": {"stages": maybe(0.4, 1, 2, 3, 4, 5, 7)}},
+        "softmax": {
+            "normalize": maybe(0.2, False),
+            "lse": maybe(0.15, False),
+            "rescale_threshold": maybe(0.3, 0, 2.5, 8),
+            "polynomial_exp2": maybe(0.3 if blackwell else 0.05, 0, 0.25, 0.5, 1),
+            "sink": maybe(0.2, True),
+            "softcap": maybe(0.2, 5, 30),
+            "score": maybe(0.15, "score - abs(q_pos - k_pos) / 64", "score * (1 + head / 8)"),
+        },
+        "schedule": {"cluster": maybe(0.02 if blackwell else 0.3, 1, 2)},
+    }
+
+
+def _head_dims(rng: random.Random) -> tuple[int, int]:
+    usual, any_size = rng.choice([64, 64, 128, 128, 256, 512]), 8 * rng.randint(1, 32)
+    pair = rng.choice([(192, 128), (576, 512), (any_size, usual), (usual, any_size)])
+    return rng.choice([(usual, usual), (any_size, any_size), pair])
+
+
+def _tmem(rng: random.Random) -> Values:
+    """Regions in any order, packed or pinned. Pins are guesses, so many of them collide."""
+    pinned = rng.random() < 0.6
+    regions: Values = {
+        name: {"at": 32 * rng.randrange(13) if pinned and rng.random() < 0.8 else None} for name in rng.sample("spo", 3)
+    }
+    regions["s"]["stages"] = rng.choice([1, 2, 2, None])
+    if rng.random() < 0.4:
+        start = regions["s"]["at"]
+        regions["p"] = {"reuses": "s", "at": None if start is None else start + 32 * rng.randrange(3)}
+    else:
+        regions["p"] = rng.choice([None, regions["p"] | {"stages": 1}, regions["p"] | {"stages": 2}])
+    return regions
+
+
+def _without_gaps(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    inner = {key: _without_gaps(value) for key, value in values.items()}
+    return {key: value for key, value in inner.items() if value is not None and value != {}}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--arch", choices=["sm_100a", "sm_90a"], default="sm_100a")
+    parser.add_argument("--count", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for number, spec in enumerate(itertools.islice(accepted_specs(arguments.arch, arguments.seed), arguments.count)):
+        (arguments.folder / f"random_{number:02}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
