@@ -28,18 +28,18 @@ TMEM columns: 512 used, 512 allocated
     p       [0, 192)        2 x 64 inside s
     o       [256, 512)      2 x 128
 
-SMEM bytes: 230660 used of 232448
-    q                       [0, 65536)              2 x 32768
-    kv                      [65536, 196608)         4 x 32768
-    o                       [196608, 229376)        4 x 8192
-    factors                 [229376, 230400)        2 x 512
-    q_barriers              [230400, 230432)        32
-    kv_barriers             [230432, 230496)        64
-    s_barriers              [230496, 230528)        32
-    p_barriers              [230528, 230592)        64
-    factor_barriers         [230592, 230624)        32
-    o_barriers              [230624, 230656)        32
-    tmem_address            [230656, 230660)        4
+SMEM bytes: 231424 used of 232448
+    factors                 [0, 1024)               2 x 512
+    q_barriers              [1024, 1056)            32
+    s_barriers              [1056, 1088)            32
+    p_barriers              [1088, 1152)            64
+    factor_barriers         [1152, 1184)            32
+    o_barriers              [1184, 1216)            32
+    kv_barriers             [1216, 1280)            64
+    tmem_address            [1280, 1284)            4
+    q                       [2048, 67584)           2 x 32768
+    o                       [67584, 100352)         4 x 8192
+    kv                      [100352, 231424)        4 x 32768
 """
 
 from __future__ import annotations
@@ -104,21 +104,21 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 4
-SMEM_Q = 0
-SMEM_KV = 65536
-SMEM_O = 196608
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 230400
-SMEM_KV_BARRIERS = 230432
-SMEM_S_BARRIERS = 230496
-SMEM_P_BARRIERS = 230528
-SMEM_FACTOR_BARRIERS = 230592
-SMEM_O_BARRIERS = 230624
-SMEM_TMEM_ADDRESS = 230656
-SMEM_BYTES = 230660
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 1024
+SMEM_S_BARRIERS = 1056
+SMEM_P_BARRIERS = 1088
+SMEM_FACTOR_BARRIERS = 1152
+SMEM_O_BARRIERS = 1184
+SMEM_KV_BARRIERS = 1216
+SMEM_TMEM_ADDRESS = 1280
+SMEM_Q = 2048
+SMEM_O = 67584
+SMEM_KV = 100352
+SMEM_BYTES = 231424
 Q_SLOT_BYTES = 32768
-KV_SLOT_BYTES = 32768
 O_SLOT_BYTES = 8192
+KV_SLOT_BYTES = 32768
 
 
 class Tile(NamedTuple):

@@ -28,18 +28,18 @@ TMEM columns: 256 used, 256 allocated
     p       [32, 96)        64 inside s
     o       [128, 256)      128
 
-SMEM bytes: 230068 used of 232448
-    q                       [0, 32768)              32768
-    kv                      [32768, 196608)         5 x 32768
-    o                       [196608, 229376)        4 x 8192
-    factors                 [229376, 229888)        512
-    q_barriers              [229888, 229904)        16
-    kv_barriers             [229904, 229984)        80
-    s_barriers              [229984, 230000)        16
-    p_barriers              [230000, 230032)        32
-    factor_barriers         [230032, 230048)        16
-    o_barriers              [230048, 230064)        16
-    tmem_address            [230064, 230068)        4
+SMEM bytes: 230400 used of 232448
+    factors                 [0, 512)                512
+    q_barriers              [512, 528)              16
+    s_barriers              [528, 544)              16
+    p_barriers              [544, 576)              32
+    factor_barriers         [576, 592)              16
+    o_barriers              [592, 608)              16
+    kv_barriers             [608, 688)              80
+    tmem_address            [688, 692)              4
+    q                       [1024, 33792)           32768
+    o                       [33792, 66560)          4 x 8192
+    kv                      [66560, 230400)         5 x 32768
 """
 
 from __future__ import annotations
@@ -102,21 +102,21 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 5
-SMEM_Q = 0
-SMEM_KV = 32768
-SMEM_O = 196608
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 229888
-SMEM_KV_BARRIERS = 229904
-SMEM_S_BARRIERS = 229984
-SMEM_P_BARRIERS = 230000
-SMEM_FACTOR_BARRIERS = 230032
-SMEM_O_BARRIERS = 230048
-SMEM_TMEM_ADDRESS = 230064
-SMEM_BYTES = 230068
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 512
+SMEM_S_BARRIERS = 528
+SMEM_P_BARRIERS = 544
+SMEM_FACTOR_BARRIERS = 576
+SMEM_O_BARRIERS = 592
+SMEM_KV_BARRIERS = 608
+SMEM_TMEM_ADDRESS = 688
+SMEM_Q = 1024
+SMEM_O = 33792
+SMEM_KV = 66560
+SMEM_BYTES = 230400
 Q_SLOT_BYTES = 32768
-KV_SLOT_BYTES = 32768
 O_SLOT_BYTES = 8192
+KV_SLOT_BYTES = 32768
 
 
 class Tile(NamedTuple):

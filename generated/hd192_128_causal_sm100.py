@@ -27,18 +27,18 @@ TMEM columns: 512 used, 512 allocated
     p       [0, 192)        2 x 64 inside s
     o       [256, 512)      2 x 128
 
-SMEM bytes: 230692 used of 232448
-    q                       [0, 98304)              2 x 49152
-    kv                      [98304, 196608)         6 x 16384
-    o                       [196608, 229376)        4 x 8192
-    factors                 [229376, 230400)        2 x 512
-    q_barriers              [230400, 230432)        32
-    kv_barriers             [230432, 230528)        96
-    s_barriers              [230528, 230560)        32
-    p_barriers              [230560, 230624)        64
-    factor_barriers         [230624, 230656)        32
-    o_barriers              [230656, 230688)        32
-    tmem_address            [230688, 230692)        4
+SMEM bytes: 231424 used of 232448
+    factors                 [0, 1024)               2 x 512
+    q_barriers              [1024, 1056)            32
+    s_barriers              [1056, 1088)            32
+    p_barriers              [1088, 1152)            64
+    factor_barriers         [1152, 1184)            32
+    o_barriers              [1184, 1216)            32
+    kv_barriers             [1216, 1312)            96
+    tmem_address            [1312, 1316)            4
+    q                       [2048, 100352)          2 x 49152
+    o                       [100352, 133120)        4 x 8192
+    kv                      [133120, 231424)        6 x 16384
 """
 
 from __future__ import annotations
@@ -104,21 +104,21 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 6
-SMEM_Q = 0
-SMEM_KV = 98304
-SMEM_O = 196608
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 230400
-SMEM_KV_BARRIERS = 230432
-SMEM_S_BARRIERS = 230528
-SMEM_P_BARRIERS = 230560
-SMEM_FACTOR_BARRIERS = 230624
-SMEM_O_BARRIERS = 230656
-SMEM_TMEM_ADDRESS = 230688
-SMEM_BYTES = 230692
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 1024
+SMEM_S_BARRIERS = 1056
+SMEM_P_BARRIERS = 1088
+SMEM_FACTOR_BARRIERS = 1152
+SMEM_O_BARRIERS = 1184
+SMEM_KV_BARRIERS = 1216
+SMEM_TMEM_ADDRESS = 1312
+SMEM_Q = 2048
+SMEM_O = 100352
+SMEM_KV = 133120
+SMEM_BYTES = 231424
 Q_SLOT_BYTES = 49152
-KV_SLOT_BYTES = 16384
 O_SLOT_BYTES = 8192
+KV_SLOT_BYTES = 16384
 
 
 class Tile(NamedTuple):

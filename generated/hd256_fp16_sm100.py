@@ -27,18 +27,18 @@ TMEM columns: 512 used, 512 allocated
     p       [0, 192)        2 x 64 inside s
     o       [256, 512)      256
 
-SMEM bytes: 230068 used of 232448
-    q                       [0, 65536)              65536
-    kv                      [65536, 196608)         2 x 65536
-    o                       [196608, 229376)        4 x 8192
-    factors                 [229376, 229888)        512
-    q_barriers              [229888, 229904)        16
-    kv_barriers             [229904, 229936)        32
-    s_barriers              [229936, 229968)        32
-    p_barriers              [229968, 230032)        64
-    factor_barriers         [230032, 230048)        16
-    o_barriers              [230048, 230064)        16
-    tmem_address            [230064, 230068)        4
+SMEM bytes: 230400 used of 232448
+    factors                 [0, 512)                512
+    q_barriers              [512, 528)              16
+    s_barriers              [528, 560)              32
+    p_barriers              [560, 624)              64
+    factor_barriers         [624, 640)              16
+    o_barriers              [640, 656)              16
+    kv_barriers             [656, 688)              32
+    tmem_address            [688, 692)              4
+    q                       [1024, 66560)           65536
+    o                       [66560, 99328)          4 x 8192
+    kv                      [99328, 230400)         2 x 65536
 """
 
 from __future__ import annotations
@@ -100,21 +100,21 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 2
-SMEM_Q = 0
-SMEM_KV = 65536
-SMEM_O = 196608
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 229888
-SMEM_KV_BARRIERS = 229904
-SMEM_S_BARRIERS = 229936
-SMEM_P_BARRIERS = 229968
-SMEM_FACTOR_BARRIERS = 230032
-SMEM_O_BARRIERS = 230048
-SMEM_TMEM_ADDRESS = 230064
-SMEM_BYTES = 230068
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 512
+SMEM_S_BARRIERS = 528
+SMEM_P_BARRIERS = 560
+SMEM_FACTOR_BARRIERS = 624
+SMEM_O_BARRIERS = 640
+SMEM_KV_BARRIERS = 656
+SMEM_TMEM_ADDRESS = 688
+SMEM_Q = 1024
+SMEM_O = 66560
+SMEM_KV = 99328
+SMEM_BYTES = 230400
 Q_SLOT_BYTES = 65536
-KV_SLOT_BYTES = 65536
 O_SLOT_BYTES = 8192
+KV_SLOT_BYTES = 65536
 
 
 class Tile(NamedTuple):

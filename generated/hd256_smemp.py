@@ -26,18 +26,18 @@ TMEM columns: 512 used, 512 allocated
     s       [0, 256)        2 x 128
     o       [256, 512)      256
 
-SMEM bytes: 230036 used of 232448
-    q                       [0, 65536)              65536
-    p                       [65536, 98304)          32768
-    kv                      [98304, 229376)         2 x 65536
-    factors                 [229376, 229888)        512
-    q_barriers              [229888, 229904)        16
-    kv_barriers             [229904, 229936)        32
-    s_barriers              [229936, 229968)        32
-    p_barriers              [229968, 230000)        32
-    factor_barriers         [230000, 230016)        16
-    o_barriers              [230016, 230032)        16
-    tmem_address            [230032, 230036)        4
+SMEM bytes: 230400 used of 232448
+    factors                 [0, 512)                512
+    q_barriers              [512, 528)              16
+    s_barriers              [528, 560)              32
+    p_barriers              [560, 592)              32
+    factor_barriers         [592, 608)              16
+    o_barriers              [608, 624)              16
+    kv_barriers             [624, 656)              32
+    tmem_address            [656, 660)              4
+    q                       [1024, 66560)           65536
+    p                       [66560, 99328)          32768
+    kv                      [99328, 230400)         2 x 65536
 """
 
 from __future__ import annotations
@@ -97,18 +97,18 @@ P_STAGES = 1
 
 # SMEM, in bytes.
 KV_STAGES = 2
-SMEM_Q = 0
-SMEM_P = 65536
-SMEM_KV = 98304
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 229888
-SMEM_KV_BARRIERS = 229904
-SMEM_S_BARRIERS = 229936
-SMEM_P_BARRIERS = 229968
-SMEM_FACTOR_BARRIERS = 230000
-SMEM_O_BARRIERS = 230016
-SMEM_TMEM_ADDRESS = 230032
-SMEM_BYTES = 230036
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 512
+SMEM_S_BARRIERS = 528
+SMEM_P_BARRIERS = 560
+SMEM_FACTOR_BARRIERS = 592
+SMEM_O_BARRIERS = 608
+SMEM_KV_BARRIERS = 624
+SMEM_TMEM_ADDRESS = 656
+SMEM_Q = 1024
+SMEM_P = 66560
+SMEM_KV = 99328
+SMEM_BYTES = 230400
 Q_SLOT_BYTES = 65536
 P_SLOT_BYTES = 32768
 KV_SLOT_BYTES = 65536

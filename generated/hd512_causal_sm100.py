@@ -28,17 +28,17 @@ TMEM columns: 512 used, 512 allocated
     p       [0, 192)        2 x 64 inside s
     o       [256, 512)      256
 
-SMEM bytes: 230084 used of 232448
-    q                       [0, 131072)             131072
-    kv                      [131072, 229376)        3 x 32768
-    factors                 [229376, 229888)        512
-    q_barriers              [229888, 229904)        16
-    kv_barriers             [229904, 229952)        48
-    s_barriers              [229952, 229984)        32
-    p_barriers              [229984, 230048)        64
-    factor_barriers         [230048, 230064)        16
-    o_barriers              [230064, 230080)        16
-    tmem_address            [230080, 230084)        4
+SMEM bytes: 230400 used of 232448
+    factors                 [0, 512)                512
+    q_barriers              [512, 528)              16
+    s_barriers              [528, 560)              32
+    p_barriers              [560, 624)              64
+    factor_barriers         [624, 640)              16
+    o_barriers              [640, 656)              16
+    kv_barriers             [656, 704)              48
+    tmem_address            [704, 708)              4
+    q                       [1024, 132096)          131072
+    kv                      [132096, 230400)        3 x 32768
 """
 
 from __future__ import annotations
@@ -102,17 +102,17 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 3
-SMEM_Q = 0
-SMEM_KV = 131072
-SMEM_FACTORS = 229376
-SMEM_Q_BARRIERS = 229888
-SMEM_KV_BARRIERS = 229904
-SMEM_S_BARRIERS = 229952
-SMEM_P_BARRIERS = 229984
-SMEM_FACTOR_BARRIERS = 230048
-SMEM_O_BARRIERS = 230064
-SMEM_TMEM_ADDRESS = 230080
-SMEM_BYTES = 230084
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 512
+SMEM_S_BARRIERS = 528
+SMEM_P_BARRIERS = 560
+SMEM_FACTOR_BARRIERS = 624
+SMEM_O_BARRIERS = 640
+SMEM_KV_BARRIERS = 656
+SMEM_TMEM_ADDRESS = 704
+SMEM_Q = 1024
+SMEM_KV = 132096
+SMEM_BYTES = 230400
 Q_SLOT_BYTES = 131072
 KV_SLOT_BYTES = 32768
 

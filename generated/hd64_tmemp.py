@@ -28,18 +28,18 @@ TMEM columns: 192 used, 256 allocated
     p       [32, 96)        64 inside s
     o       [128, 192)      64
 
-SMEM bytes: 164580 used of 232448
-    q                       [0, 16384)              16384
-    kv                      [16384, 147456)         8 x 16384
-    o                       [147456, 163840)        4 x 4096
-    factors                 [163840, 164352)        512
-    q_barriers              [164352, 164368)        16
-    kv_barriers             [164368, 164496)        128
-    s_barriers              [164496, 164512)        16
-    p_barriers              [164512, 164544)        32
-    factor_barriers         [164544, 164560)        16
-    o_barriers              [164560, 164576)        16
-    tmem_address            [164576, 164580)        4
+SMEM bytes: 164864 used of 232448
+    factors                 [0, 512)                512
+    q_barriers              [512, 528)              16
+    s_barriers              [528, 544)              16
+    p_barriers              [544, 576)              32
+    factor_barriers         [576, 592)              16
+    o_barriers              [592, 608)              16
+    kv_barriers             [608, 736)              128
+    tmem_address            [736, 740)              4
+    q                       [1024, 17408)           16384
+    o                       [17408, 33792)          4 x 4096
+    kv                      [33792, 164864)         8 x 16384
 """
 
 from __future__ import annotations
@@ -102,21 +102,21 @@ P_STRIDE = 128
 
 # SMEM, in bytes.
 KV_STAGES = 8
-SMEM_Q = 0
-SMEM_KV = 16384
-SMEM_O = 147456
-SMEM_FACTORS = 163840
-SMEM_Q_BARRIERS = 164352
-SMEM_KV_BARRIERS = 164368
-SMEM_S_BARRIERS = 164496
-SMEM_P_BARRIERS = 164512
-SMEM_FACTOR_BARRIERS = 164544
-SMEM_O_BARRIERS = 164560
-SMEM_TMEM_ADDRESS = 164576
-SMEM_BYTES = 164580
+SMEM_FACTORS = 0
+SMEM_Q_BARRIERS = 512
+SMEM_S_BARRIERS = 528
+SMEM_P_BARRIERS = 544
+SMEM_FACTOR_BARRIERS = 576
+SMEM_O_BARRIERS = 592
+SMEM_KV_BARRIERS = 608
+SMEM_TMEM_ADDRESS = 736
+SMEM_Q = 1024
+SMEM_O = 17408
+SMEM_KV = 33792
+SMEM_BYTES = 164864
 Q_SLOT_BYTES = 16384
-KV_SLOT_BYTES = 16384
 O_SLOT_BYTES = 4096
+KV_SLOT_BYTES = 16384
 
 
 class Tile(NamedTuple):

@@ -147,16 +147,16 @@ def _staging_widths(shape: Shape) -> list[int]:
 def _smem_requests(
     shape: Shape, ring: Ring, stages: int, staging_columns: int, channels: Sequence[Channel]
 ) -> list[Request]:
+    """The ring and its barriers come last of their kind, so that a change of its stages moves little else."""
     ring_key, row_bytes = ("smem", "kv"), ROWS * ELEMENT_BYTES
-    requests = [Request("q", row_bytes * shape.attention.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN)]
+    requests = [
+        Request("factors", ROWS * _CELL_BYTES, ring_key, shape.teams, _CELL_BYTES),
+        *barrier_requests(sorted(channels, key=lambda channel: channel.name == "kv")),
+        Request("tmem_address", _CELL_BYTES, ring_key, align=_CELL_BYTES),
+        Request("q", row_bytes * shape.attention.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),
+    ]
     if shape.p_source == "smem":
         requests.append(Request("p", row_bytes * shape.tile_kv, ("operands", "p"), shape.teams, SWIZZLE_ALIGN))
-    requests.append(Request("kv", ring.slot_bytes, ring_key, stages, SWIZZLE_ALIGN))
     if staging_columns:
         requests.append(Request("o", WARP * ELEMENT_BYTES * staging_columns, ring_key, WARPGROUP_WARPS, SWIZZLE_ALIGN))
-    return [
-        *requests,
-        Request("factors", ROWS * _CELL_BYTES, ring_key, shape.teams, _CELL_BYTES),
-        *barrier_requests(channels),
-        Request("tmem_address", _CELL_BYTES, ring_key, align=_CELL_BYTES),
-    ]
+    return [*requests, Request("kv", ring.slot_bytes, ring_key, stages, SWIZZLE_ALIGN)]
