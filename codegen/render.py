@@ -6,15 +6,19 @@ from pathlib import Path
 
 import jinja2
 
+from . import score
 from .explain import describe
 from .link import link
 from .plan.model import Plan
 
-_TENSOR_NAMES = {"out": "mO", "lse": "mLSE", "row_max": "mRowMax", "row_sum": "mRowSum"}
+_TENSOR_NAMES = {"out": "mO", "lse": "mLSE"}
 
 
 def render(plan: Plan) -> str:
-    """The module for `plan`, less the header that names its spec. Nothing that a user typed as text reaches it."""
+    """The module for `plan`, less the header that names its spec.
+
+    A user's text never reaches it: a score is printed from its tree, and parameter names are plain identifiers.
+    """
     return link(_environment().get_template(f"{plan.family}/module.py.j2").render(plan=plan))
 
 
@@ -28,8 +32,26 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(describe=describe, cute_name=_cute_name, quoted=json.dumps)
+    environment.filters.update(score_text=score.source, score_code=_score_code, has_numbers=_has_numbers)
     return environment
 
 
 def _cute_name(tensor: str) -> str:
-    return _TENSOR_NAMES.get(tensor, f"m{tensor.upper()}")
+    if tensor.startswith("parameter_"):  # users' names may differ only in their underscores
+        return f"mP{tensor[1:]}"
+    return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
+
+
+def _score_code(expression: score.Expression) -> str:
+    return score.source(_prefixed(expression), function="score_{}", number="splat({})")
+
+
+def _prefixed(expression: score.Expression) -> score.Expression:
+    """A prefix keeps the names of users' parameters from hiding any of the module's."""
+    if isinstance(expression, score.Apply):
+        return score.Apply(expression.operation, tuple(map(_prefixed, expression.arguments)))
+    return f"head_{expression}" if isinstance(expression, str) and expression not in score.VARIABLES else expression
+
+
+def _has_numbers(expression: score.Expression) -> bool:
+    return "splat(" in _score_code(expression)

@@ -24,6 +24,11 @@ def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes
     return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
 
 
+def columns_from(tile: cute.Tensor, start: Int32) -> cute.Tensor:
+    """A tile from the start of one of its blocks on. The shape stays, so the caller must know how much is left."""
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(start * cute.size(tile, mode=[0])), 512), tile.layout)
+
+
 def transposed(tiles: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
 
@@ -33,53 +38,38 @@ def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
 
 
+def tiles_of(tensor: cute.Tensor, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    """A ring's slots, and a head cut into tiles of that shape, as `tma_partition` takes them."""
+    gmem = cute.zipped_divide(tensor[None, None, head, batch], cute.product_each(tiles.shape[:2]))
+    return cute.group_modes(tiles, 0, 2), gmem
+
+
 class Loader(NamedTuple):
-    """Loads tiles of one tensor. What lies past its last row or column arrives as zeros."""
+    """Loads tiles of one tensor. What lies past its last row or column arrives as zeros.
+
+    A tile's index counts down the rows of a head. Where a tile is narrower than the head, it is (row, column).
+    """
 
     atom: cute.CopyAtom
     tensor: cute.Tensor
 
     def partition(self, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        gmem = cute.local_tile(self.tensor[None, None, head, batch], cute.product_each(tiles.shape[:2]), (None, 0))
-        parts = cute.group_modes(tiles, 0, 2), cute.group_modes(gmem, 0, 2)
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *parts)
+        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *tiles_of(self.tensor, tiles, head, batch))
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, index: Int32, head: Int32, batch: Int32) -> None:
-        """Tile `index` of a head goes into the channel's slot as soon as that is empty."""
+        """A tile goes into the channel's slot as soon as that is empty."""
         smem, gmem = self.partition(tiles, head, batch)
         expect_tile(channel, use, tiles)
-        cute.copy(self.atom, gmem[None, index], smem[None, channel.slot(use)], tma_bar_ptr=channel.full(use))
+        cute.copy(self.atom, gmem[None, grid_index(index)], smem[None, channel.slot(use)], tma_bar_ptr=channel.full(use))
 
 
 def loader(tensor: cute.Tensor, rows: int, columns: int) -> Loader:
-    operation = cpasync.CopyBulkTensorTileG2SOp()
-    return Loader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile_layout(rows, columns), (rows, columns)))
+    operation, tile = cpasync.CopyBulkTensorTileG2SOp(), tile_layout(rows, columns)
+    return Loader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile, (rows, columns)))
 
 
-def prefetch_tile(source: Loader, tiles: cute.Tensor, index: Int32, head: Int32, batch: Int32) -> None:
-    """Brings a tile as far as L2."""
-    cute.prefetch(source.atom, source.partition(tiles, head, batch)[1][None, index])
-
-
-class PairLoader(NamedTuple):
-    """Loads tiles for a cluster of two: each CTA fetches half of a tile, and both receive all of it."""
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, index: Int32, head: Int32, batch: Int32) -> None:
-        """Tile `index` of a head goes into the channel's slot as soon as that is empty in both CTAs."""
-        gmem = cute.local_tile(self.tensor[None, None, head, batch], cute.product_each(tiles.shape[:2]), (None, 0))
-        parts = cute.group_modes(tiles, 0, 2), cute.group_modes(gmem, 0, 2)
-        smem, gmem = cpasync.tma_partition(self.atom, cute.arch.block_idx_in_cluster(), cute.make_layout(2), *parts)
-        expect_tile(channel, use, tiles)
-        slot, full = smem[None, channel.slot(use)], channel.full(use)
-        cute.copy(self.atom, gmem[None, index], slot, tma_bar_ptr=full, mcast_mask=cutlass.Int16(0b11))
-
-
-def pair_loader(tensor: cute.Tensor, rows: int, columns: int) -> PairLoader:
-    operation, tile = cpasync.CopyBulkTensorTileG2SMulticastOp(), tile_layout(rows, columns)
-    return PairLoader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile, (rows, columns), 2))
+def grid_index(index: Int32 | tuple[Int32, Int32]) -> tuple[Int32, Int32]:
+    return index if isinstance(index, tuple) else (index, 0)
 
 
 def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:

@@ -1,10 +1,16 @@
 """From a wgmma accumulator to the output tensor."""
 
+from typing import NamedTuple
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import cpasync
 
+from .loaders import Box, block_map, block_pairs
+from .rows import aligned_piece
+from .tma import rows_first
+from .wgmma import a_operand, narrow, store_a
 from .wgmma_softmax import quad_lane
 
 
@@ -35,33 +41,37 @@ def quad_transpose(words: cute.Tensor) -> None:
 
 
 @cute.jit
-def store_float_row(values: cute.Tensor, target: cute.Tensor, exists: Boolean) -> None:
+def store_float_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists: Boolean) -> None:
     """Writes a 32-bit row. A quad's eight columns fill a sector as they are."""
-    for group in cutlass.range_constexpr(cute.size(values) // 2):
-        if exists & (8 * group < cute.size(target)):
-            cute.autovec_copy(values[None, group], aligned_piece(target, 8 * group + 2 * quad_lane(), 2))
+    if exists:
+        for group in cutlass.range_constexpr(cute.size(values) // 2):
+            aligned_piece(target, 8 * group + 2 * quad_lane(), 2).store(values[None, group].load() * factor)
 
 
-def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
-    address, align = (row.iterator + start).toint(), length * row.element_type.width // 8
-    return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
+class WarpStorer(NamedTuple):
+    """Stores O through SMEM, each warp its own 16 rows, so that nobody waits for the writes or for another warp."""
+
+    atom: cute.CopyAtom
+    tensor: cute.Tensor
+
+    @cute.jit
+    def store(self, values: cute.Tensor, buffers: cute.Tensor, team: Int32, where: Box) -> None:
+        warp_in_team = cute.arch.warp_idx() & 3
+        buffer, row = buffers[None, None, 4 * team + warp_in_team], where.row + 16 * warp_in_team
+        columns, plane = cute.size(buffer, mode=[1]), self.tensor[None, None, where.head, where.batch]
+        halves = a_operand(buffer.element_type, columns)
+        for column in cutlass.range_constexpr(0, 2 * cute.size(values), columns):
+            narrow(cute.local_tile(values, (columns // 2,), (column // columns,)), halves)
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            cute.arch.sync_warp()
+            store_a(halves, buffer)
+            cute.arch.fence_view_async_shared()
+            cute.arch.sync_warp()
+            if row >= 0:
+                for smem, gmem in block_pairs(self.atom, buffer, plane, (row, column), 16):
+                    cute.copy(self.atom, smem, gmem)
+            cute.arch.cp_async_bulk_commit_group()
 
 
-def storer(tensor: cute.Tensor, columns: int) -> Loader:
-    operation = cpasync.CopyBulkTensorTileS2GOp()
-    return Loader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile_layout(16, columns), (16, columns)))
-
-
-def store_staged(mma: cute.TiledMma, tO: cute.Tensor, tma: Loader, sO: cute.Tensor, team: Int32, first_row: Int32, head: Int32, batch: Int32) -> None:
-    halves = a_in_registers(mma, 2 * cute.size(tO))
-    narrow(tO, halves)
-    warp_in_team = cute.arch.warp_idx() & 3
-    rows = cute.make_layout((16, 4), stride=(64, sO.stride[2]))
-    layout = cute.append(cute.make_layout((rows.shape,), stride=(rows.stride,)), cute.get(sO.layout, [1]))
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
-    cute.arch.sync_warp()
-    store_a(mma, halves, cute.make_tensor(sO[None, None, 4 * team].iterator, layout))
-    cute.arch.sync_warp()
-    smem, gmem = tma.partition(sO, head, batch)
-    cute.copy(tma.atom, smem[None, 4 * team + warp_in_team], gmem[None, (first_row >> 4) + warp_in_team])
-    cute.arch.cp_async_bulk_commit_group()
+def warp_storer(tensor: cute.Tensor) -> WarpStorer:
+    return WarpStorer(*block_map(cpasync.CopyBulkTensorTileS2GOp(), rows_first(tensor), 16))

@@ -1,0 +1,46 @@
+"""Rows of the output."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from .scale import LOG2_E, NO_MAXIMUM, exp2
+
+
+class Place(NamedTuple):
+    """Where a row of a tile belongs in the output, if anywhere."""
+
+    exists: Boolean
+    batch: Int32
+    token: Int32
+    head: Int32
+
+
+def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
+    """`length` elements that move as one vector."""
+    address, align = (row.iterator + start).toint(), length * row.element_type.width // 8
+    return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
+
+
+def add_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32, Float32]:
+    """A row's maximum and sum with one more logit, and the factor that brings its O to the new maximum."""
+    maximum = cute.arch.fmax(row_max, sink * LOG2_E)
+    shrink = exp2(row_max - maximum)
+    return maximum, row_sum * shrink + exp2(sink * LOG2_E - maximum), shrink
+
+
+@cute.jit
+def merge_splits(
+    outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
+) -> tuple[cute.TensorSSA, Float32, Float32]:
+    """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
+    out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
+    for index in cutlass.range(place.batch, outs.shape[0], batches, unroll=8):
+        part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
+        part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
+        maximum = cute.arch.fmax(row_max, part_max)
+        shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum)
+        out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight
+    return out, row_max, row_sum

@@ -1,0 +1,38 @@
+"""The functions of `softmax.score` and the softcap, on vectors of fp32."""
+
+import cutlass.cute as cute
+
+from .scale import LOG2_E, exp2
+
+
+def score_abs(x: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.math.absf(x)
+
+
+def score_exp(x: cute.TensorSSA) -> cute.TensorSSA:
+    return exp2(x * LOG2_E)
+
+
+def score_log(x: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.math.log(x, fastmath=True)
+
+
+def score_sqrt(x: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.math.sqrt(x, fastmath=True)
+
+
+def score_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
+    """The hardware's tanh is off by 2^-11, which a softcap of 50 would turn into 2% of a weight."""
+    values = cute.make_rmem_tensor(x.shape, x.dtype)
+    values.store(exp2(x * (2 * LOG2_E)) + 1.0)
+    for i in range(cute.size(values)):
+        values[i] = cute.arch.rcp_approx(values[i])
+    return 1.0 - 2.0 * values.load()
+
+
+def score_min(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.where(x < y, x, y)
+
+
+def score_max(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.where(x > y, x, y)
