@@ -17,7 +17,7 @@ from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.kernel import Kernel
 from fmhagen.sources import target_of
-from fmhagen.verify.trial import Inputs
+from fmhagen.verify.inputs import Inputs
 
 GEMM_SIZE = 8192
 GEMM_FLOPS = 2 * GEMM_SIZE**3

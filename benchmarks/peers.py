@@ -13,7 +13,7 @@ from benchmarks.grid import FA4, FFPA, Row
 from fmhagen.bench.workload import Attention
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.loader import open_library
-from fmhagen.verify.trial import Inputs
+from fmhagen.verify.inputs import Inputs
 
 # What each peer's kernel takes after (q, k, v, out, lse, scale): features that are switched off here. These follow
 # the versions in requirements.txt.

@@ -11,6 +11,7 @@ import fmhagen
 from fmhagen.cli import main
 from fmhagen.runtime.loader import open_library
 from fmhagen.sources import module_of, shipped_specs
+from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.judge import Expected
 
 pytestmark = pytest.mark.gpu
@@ -48,8 +49,8 @@ def test_module_runs_without_the_runtime(arch, tmp_path):
     stream.wait_stream(torch.cuda.current_stream())
     kernel(q, k, v, out, lse, 0.125, 7, stream.cuda_stream)
     stream.synchronize()
-    mask = module_of(programs.MODULES[arch]).interface.mask
-    assert list(Expected.of(q, k, v, mask, 0.125).misses(out, lse)) == []
+    interface = module_of(programs.MODULES[arch]).interface
+    assert list(Expected.of(Inputs(q, k, v), interface, 0.125).misses(out, lse)) == []
 
 
 def test_call_takes_no_memory_but_its_results(native_spec):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fmhagen
 from fmhagen.runtime import tensors
+from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import attention
 
 
@@ -110,7 +111,7 @@ def test_merge_equals_attention_over_all_the_keys():
     kernel = TorchAttention(tensors=PARTIAL).kernel()
     parts = (kernel(Q, K[:, keys], V[:, keys], scale=30) for keys in (slice(0, 3), slice(3, 3), slice(3, 7)))
     out, lse = fmhagen.merge(parts)
-    expected_out, expected_lse = attention(Q, K, V, kernel.interface.mask, 30)
+    expected_out, expected_lse = attention(Inputs(Q, K, V), kernel.interface, 30)
     torch.testing.assert_close(out.double(), expected_out, rtol=0, atol=1e-2)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-3)
 

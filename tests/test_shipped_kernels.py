@@ -3,14 +3,20 @@
 import importlib.metadata
 import subprocess
 
+import lints
 import programs
 import pytest
 
+from fmhagen.codegen.build import plan_file
 from fmhagen.runtime.compiler import compile_module
 from fmhagen.sources import module_of, shipped_specs, target_of
 
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
+
+
+def unexplained(build, name):
+    return lints.unexplained(build.lints, plan_file(shipped_specs()[name]))
 
 
 def disassemble(cubin):
@@ -25,12 +31,12 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     sass = disassemble(build.cubin)
     assert [instruction for instruction in INSTRUCTIONS[arch] if instruction not in sass] == []
     assert build.spill_bytes == 0
-    assert build.lints == ""
+    assert unexplained(build, name) == []
 
 
 @pytest.mark.parametrize("name", shipped_specs())
 def test_module_compiles_on_its_own_with_static_shapes(name, tmp_path):
-    assert programs.build("standalone", programs.GENERATED / f"{name}.py", tmp_path).lints == ""
+    assert unexplained(programs.build("standalone", programs.GENERATED / f"{name}.py", tmp_path), name) == []
 
 
 def test_emulated_library_links(tmp_path):

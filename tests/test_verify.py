@@ -4,34 +4,41 @@ import math
 
 import pytest
 import torch
-from fakes import CAUSAL, NO_LSE, PARTIAL, TOY, V_IS_K, TorchAttention
+from fakes import ALIBI, CAUSAL, NO_LSE, PADDED, PAGED, PARTIAL, TOY, V_IS_K, VARLEN, TorchAttention, interface, taking
 
 from fmhagen.cli import main
 from fmhagen.emulate import Schedule, schedule
 from fmhagen.runtime import loader, recipe, tensors
 from fmhagen.runtime.module import Mask
 from fmhagen.verify import reference, run_case, verify
+from fmhagen.verify.cases import CASES, cases_for
+from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.judge import Expected
 
 WINDOW = Mask(left=1, right=0, align="top_left")
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"mask": CAUSAL},
-        {"dtype": "fp16", "tensors": PARTIAL},
-        {"mask": CAUSAL, "tensors": PARTIAL},
-        {"head_dim_qk": 24, "tensors": V_IS_K},
-        {"mask": WINDOW, "tensors": NO_LSE},
-    ],
-    ids=str,
-)
-def test_right_attention_passes_every_case(changes):
-    outcomes = list(verify(TorchAttention(**changes).kernel()))
-    assert [miss for outcome in outcomes for miss in outcome.misses] == []
+RIGHT = {
+    "causal": {"mask": CAUSAL},
+    "V is K": {"head_dim_qk": 24, "tensors": V_IS_K},
+    "window, no LSE": {"mask": WINDOW, "tensors": NO_LSE},
+    "varlen partial": {"dtype": "fp16", **taking("sinks", *VARLEN, results=("row_max", "row_sum"))},
+    "padded ALiBi": {"dtype": "fp16", "mask": CAUSAL, "score": ALIBI, **taking("parameter_slope", *PADDED)},
+    "paged decode": {"mask": CAUSAL, "softcap": 30.0, **taking("sinks", "cu_seqlens_q", *PAGED, decode=True)},
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_right_attention_passes_every_case(name):
+    kernel = TorchAttention(**RIGHT[name]).kernel()
+    slow = set() if name == "causal" else {"large_extents", "random_shapes"}
+    outcomes = list(verify(kernel, CASES.keys() - slow))
+    assert [f"{outcome.case}: {miss}" for outcome in outcomes for miss in outcome.misses] == []
     assert all(outcome.checks for outcome in outcomes)
-    assert ("split_keys" in [outcome.case for outcome in outcomes]) == (changes.get("dtype") == "fp16")
+
+
+def test_every_case_is_passed_by_some_right_attention():
+    assert {case for changes in RIGHT.values() for case in cases_for(interface(**changes))} == set(CASES)
 
 
 class SlightlyScaled(TorchAttention):
@@ -140,6 +147,55 @@ class MaximumInBaseTwo(TorchAttention):
         super().store(given, out, row_max / math.log(2), row_sum)
 
 
+class ScalesTheSink(TorchAttention):
+    def sinks(self):
+        return super().sinks() / 4
+
+
+class RoughTanh(TorchAttention):
+    def cap(self, scores):
+        return super().cap(scores) * (1 - 2**-11)
+
+
+class CountsRowsFromZero(TorchAttention):
+    def bias(self, heads, seq_q, seq_k):
+        return super().bias(heads, max(seq_q, seq_k), max(seq_q, seq_k))[:, :seq_q, :seq_k]
+
+
+class ReadsWholePages(TorchAttention):
+    def keys(self, cache, index):
+        return super().keys(cache, index) + 0 * self.gather(cache, self.given["page_table"][index]).sum()
+
+
+class ClampsPageNumbers(TorchAttention):
+    def gather(self, cache, pages):
+        return super().gather(cache, pages.clamp(0, len(cache) - 1))
+
+
+class TrustsLengths(TorchAttention):
+    def length(self, index):
+        return int(self.given["seqlens_k"][index])
+
+
+class TrustsOffsets(TorchAttention):
+    def span(self, name, index, tensor):
+        return slice(*self.given[name][index : index + 2].tolist())
+
+
+class SharesTheFirstLength(TorchAttention):
+    def length(self, index):
+        return super().length(0)
+
+
+class DependsOnTheBatch(TorchAttention):
+    def normalize(self, out, row_sum):
+        return super().normalize(out, row_sum) * (1 + 1e-3 * len(self.given["q"]))
+
+
+class OverrunsAWorkspace(WritesPastTheEnd):
+    victim = "split_sum"
+
+
 class Crashes(TorchAttention):
     def store(self, *results):
         raise RuntimeError("warp 3 is stuck")
@@ -163,10 +219,20 @@ class Crashes(TorchAttention):
         (RoundsTheMaximum(), "scale_extreme", "scale 1e+30"),
         (InterleavesHeads(), "grouped_heads", "heads 9/3"),
         (ReadsPastTheEnd(), "garbage_past_the_end", "NaN"),
-        (WrapsOffsetsAt31Bits(), "large_offsets", "large batch stride"),
-        (OneTilePerCta(), "many_tiles", "2 CTAs"),
+        (WrapsOffsetsAt31Bits(), "large_offsets", "large stride in dimension 0"),
+        (OneTilePerCta(), "many_tiles", "ctas 2"),
         (Unrepeatable(), "repeatability", "different bits"),
         (MaximumInBaseTwo(tensors=PARTIAL), "split_keys", "relative error"),
+        (ScalesTheSink(**taking("sinks")), "sinks", "lse is"),
+        (RoughTanh(softcap=30.0), "softcap", "lse is"),
+        (CountsRowsFromZero(score=ALIBI, **taking("parameter_slope")), "ragged", "1 x 777"),
+        (ReadsWholePages(**taking(*PAGED)), "garbage_past_the_end", "NaN"),
+        (ClampsPageNumbers(**taking(*PAGED)), "wrong_pages", "relative error"),
+        (TrustsLengths(**taking(*PADDED)), "wrong_lengths", "NaN"),
+        (TrustsOffsets(**taking(*VARLEN)), "wrong_offsets", "[-7, 100, 301]"),
+        (SharesTheFirstLength(**taking(*PADDED)), "lengths", "[0, 200, 130, 0]"),
+        (DependsOnTheBatch(**taking(decode=True)), "batch_independence", "other bits alone"),
+        (OverrunsAWorkspace(**taking(decode=True)), "split_counts", "outside the results"),
         (Crashes(), "whole_tiles", "warp 3 is stuck"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
@@ -208,13 +274,15 @@ def test_reference_agrees_with_torch_at_any_block_size(mask, block, monkeypatch)
     out = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=0.3, enable_gqa=True)
     scores = 0.3 * heads_first[0] @ heads_first[1].repeat_interleave(2, dim=1).mT
     lse = scores.masked_fill(~seen, -math.inf).logsumexp(3)
-    torch.testing.assert_close(reference.attention(q, k, v, mask, 0.3), (out.transpose(1, 2), lse))
+    torch.testing.assert_close(
+        reference.attention(Inputs(q, k, v), interface(mask=mask), 0.3), (out.transpose(1, 2), lse)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 5e-3), (torch.float16, 1e-3)])
 def test_thresholds(dtype, limit):
     torch.manual_seed(0)
-    expected = Expected.of(*torch.randn(3, 1, 200, 2, 16, dtype=dtype), Mask(), 0.25)
+    expected = Expected.of(Inputs(*torch.randn(3, 1, 200, 2, 16, dtype=dtype)), interface())
     assert list(expected.misses(expected.out * (1 + 0.95 * limit), expected.lse + 0.95e-3)) == []
     assert len(list(expected.misses(expected.out * (1 + 1.05 * limit), expected.lse + 1.05e-3))) == 2
 

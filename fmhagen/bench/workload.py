@@ -1,9 +1,10 @@
 """A shape to time attention on: its inputs, its arithmetic, and the check that a contender computes it."""
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,26 +12,32 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fmhagen.runtime.kernel import Kernel
 from fmhagen.runtime.module import Interface, Mask
 from fmhagen.runtime.partial import Partial, merge
-from fmhagen.runtime.tensors import DTYPES
+from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
-from fmhagen.verify.trial import Inputs
 
 # The usual grid holds these constant, so that every shape moves the same amount of data.
 TOKENS = 2**15
 MODEL_WIDTH = 2048
+
+BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 Attention = Callable[[], torch.Tensor | Partial]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Self-attention: as many keys as queries."""
+    """Self-attention over `seq` tokens, or for a decode kernel one query against that many keys."""
 
     interface: Interface
     seq: int
     batch: int
     heads_q: int
     heads_kv: int
+    ragged: Sequence[int] = ()  # each sequence's own length, if they differ
 
     @classmethod
     def of(cls, interface: Interface, seq: int, batch: int | None = None, heads: tuple[int, int] | None = None) -> Self:
@@ -41,48 +48,63 @@ class Workload:
         return f"batch {self.batch}, seq {self.seq}, heads {self.heads_q}/{self.heads_kv}"
 
     @property
-    def scale(self) -> float:
-        return float(self.interface.head_dim_qk**-0.5)
+    def lengths(self) -> Sequence[int]:
+        return self.ragged or [self.seq] * self.batch
 
     @property
     def flops(self) -> float:
-        """Both products over the visible band, whose area is half the square when causal."""
-        mask, seq = self.interface.mask, self.seq
-        below = 0 if mask.left is None else max(0, seq - mask.left - 1)
-        above = 0 if mask.right is None else max(0, seq - mask.right)
-        scores = self.batch * self.heads_q * (seq**2 - below**2 / 2 - above**2 / 2)
-        return 2 * scores * (self.interface.head_dim_qk + self.interface.head_dim_v)
+        """Of self-attention: both products over the visible band, whose area is half the square when causal."""
+        mask = self.interface.mask
+
+        def area(seq: int) -> float:
+            below = 0 if mask.left is None else max(0, seq - mask.left - 1)
+            above = 0 if mask.right is None else max(0, seq - mask.right)
+            return seq**2 - below**2 / 2 - above**2 / 2
+
+        return (
+            2 * self.heads_q * sum(map(area, self.lengths)) * (self.interface.head_dim_qk + self.interface.head_dim_v)
+        )
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of a decode step: the keys and values that the one query sees."""
+        interface, mask = self.interface, self.interface.mask
+        reach = mask.left if mask.align == "bottom_right" else mask.right
+        keys = sum(length if reach is None else min(length, reach + 1) for length in self.lengths)
+        return 2 * keys * self.heads_kv * (interface.head_dim_qk + (0 if interface.v_is_k else interface.head_dim_v))
 
     def inputs(self, device: torch.device) -> Inputs:
         """Random values: on zeros a GPU draws less power and runs faster than it ever will in use."""
-        interface, generator = self.interface, torch.Generator(device).manual_seed(0)
-
-        def random(heads: int, dim: int) -> torch.Tensor:
-            shape = (self.batch, self.seq, heads, dim)
-            return torch.randn(shape, generator=generator, dtype=DTYPES[interface.dtype], device=device)
-
-        q, k = random(self.heads_q, interface.head_dim_qk), random(self.heads_kv, interface.head_dim_qk)
-        v = k[..., : interface.head_dim_v] if interface.v_is_k else random(self.heads_kv, interface.head_dim_v)
-        return Inputs(q, k, v)
+        rows = [1] * self.batch if self.interface.decode else self.lengths
+        generator = torch.Generator(device).manual_seed(0)
+        return Inputs.random(self.interface, generator, rows, self.lengths, (self.heads_q, self.heads_kv))
 
     def checker(self, inputs: Inputs) -> Callable[[Attention], list[str]]:
         """Judges contenders on the first head of the first sequence and the last head of the last."""
-
-        def corners(tensor: torch.Tensor) -> torch.Tensor:
-            return torch.stack([tensor[0, :, :1], tensor[-1, :, -1:]])
-
-        q, k, v = map(corners, inputs)
-        expected = Expected.of(q, k, v, self.interface.mask, self.scale)
+        corners = inputs.sequence(0).head(0), inputs.sequence(-1).head(self.heads_q - 1)
+        first, last = (Expected.of(corner, self.interface) for corner in corners)
 
         def misses(contender: Attention) -> list[str]:
             result = contender()
-            return list(expected.misses(corners(merge([result])[0] if isinstance(result, Partial) else result)))
+            out = merge([result])[0] if isinstance(result, Partial) else result
+            head, tail = (out[0], out[-1]) if out.dim() == 4 else (out, out)
+            head, tail = head[None, : first.out.shape[1], :1], tail[None, -last.out.shape[1] :, -1:]
+            return [*first.misses(head), *last.misses(tail)]
 
         return misses
 
 
 def ours(kernel: Kernel, inputs: Inputs) -> Attention:
-    return lambda: kernel(*inputs)  # type: ignore[return-value]  # without return_lse there is no tuple
+    passed = keywords(lay_out(inputs, kernel.interface, spare=0), kernel.interface)
+    return cast(Attention, functools.partial(kernel, **passed))
+
+
+def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]:
+    """Those of torch's fused backends that compute what the interface describes."""
+    if interface.per_head or interface.softcap or interface.score or inputs.keys:
+        return {}
+    calls = {name: sdpa(backend, inputs, interface.mask) for name, backend in BACKENDS.items()}
+    return {name: call for name, call in calls.items() if call}
 
 
 def sdpa(backend: SDPBackend, inputs: Inputs, mask: Mask) -> Attention | None:
@@ -90,7 +112,9 @@ def sdpa(backend: SDPBackend, inputs: Inputs, mask: Mask) -> Attention | None:
     if mask.left is not None or mask.right not in (None, 0):
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
-    causal, grouped = mask.right == 0, q.shape[1] != k.shape[1]
+    # Torch's causal mask is top-left. Under a bottom-right one, a single query sees every key.
+    causal = mask.right == 0 and (q.shape[2] > 1 or mask.align == "top_left")
+    grouped = q.shape[1] != k.shape[1]
 
     def call() -> torch.Tensor:
         with sdpa_kernel(backend):

@@ -1,6 +1,7 @@
 """Time kernels on a GPU beside torch's fused attention backends.
 
-The figures are TFLOP/s. A contender is timed only if its result is right.
+The figures are TFLOP/s, or for a decode kernel the GB/s at which one query reads the cache.
+A contender is timed only if its result is right.
 """
 
 import argparse
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from fmhagen.runtime.kernel import Kernel
 
 LENGTHS = (1024, 4096, 16384)
-BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +33,14 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from fmhagen.bench.workload import Workload
+    from fmhagen.bench.workload import BACKENDS, Workload
     from fmhagen.runtime.loader import load_target
 
     right = True
     for target in targets:
         kernel = load_target(target, args.bundle)
         with torch.cuda.device(next(iter(kernel.sm_counts))):
-            print(f"{target} on {torch.cuda.get_device_name()}, TFLOP/s")
+            print(f"{target} on {torch.cuda.get_device_name()}, {'GB/s' if kernel.interface.decode else 'TFLOP/s'}")
             print(_row("", ["fmhagen", *BACKENDS, "ratio"]))
             for seq in args.seq or LENGTHS:
                 workload = Workload.of(kernel.interface, seq, args.batch, args.heads)
@@ -53,10 +53,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(kernel: "Kernel", workload: "Workload") -> bool:
     """Print one row, whose ratio is ours to the best backend's. Returns whether our result was right."""
-    from torch.nn.attention import SDPBackend
-
-    from fmhagen.bench.timing import compare
-    from fmhagen.bench.workload import ours, sdpa
+    from fmhagen.bench import timing
+    from fmhagen.bench.workload import BACKENDS, ours, torch_backends
 
     inputs = workload.inputs(next(iter(kernel.sm_counts)))
     check = workload.checker(inputs)
@@ -65,14 +63,15 @@ def _report(kernel: "Kernel", workload: "Workload") -> bool:
         print(f"fmhagen: error: {kernel.name} is wrong at {workload}: {misses[0]}", file=sys.stderr)
         return False
     cells = dict.fromkeys(["fmhagen", *BACKENDS, "ratio"], "-")
-    for name, backend in BACKENDS.items():
-        if call := sdpa(getattr(SDPBackend, backend), inputs, kernel.interface.mask):
-            if check(call):
-                cells[name] = "wrong"
-            else:
-                contenders[name] = call
-    seconds = compare(contenders)
-    cells |= {name: f"{workload.flops / taken / 1e12:.0f}" for name, taken in seconds.items()}
+    for name, call in torch_backends(kernel.interface, inputs).items():
+        if check(call):
+            cells[name] = "wrong"
+        else:
+            contenders[name] = call
+    decode = kernel.interface.decode
+    seconds = timing.compare(contenders, timing.DECODE if decode else timing.BURSTS)
+    work = workload.cache_bytes / 1e9 if decode else workload.flops / 1e12
+    cells |= {name: f"{work / taken:.0f}" for name, taken in seconds.items()}
     if others := [taken for name, taken in seconds.items() if name != "fmhagen"]:
         cells["ratio"] = f"{min(others) / seconds['fmhagen']:.2f}"
     print(_row(str(workload), list(cells.values())), flush=True)

@@ -5,6 +5,7 @@ A machine that has the bundle runs them with neither the DSL nor a C compiler. T
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,8 +45,13 @@ def compile_all(targets: Sequence[Target], bundle: Bundle) -> bool:
                 continue
             costs = f"{entry.registers} registers, {entry.spill_bytes} bytes of spills"
             print(f"{target}: {costs}, compiled in {entry.seconds} s", flush=True)
-            if entry.lints:
-                print(entry.lints, file=sys.stderr)
+            for headline in _headlines(entry.lints):
+                print(f"  {headline}", file=sys.stderr)
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
     return succeeded
+
+
+def _headlines(lints: str) -> list[str]:
+    """A finding runs to many lines, and repeats for each place. The manifest has the whole text."""
+    return list(dict.fromkeys(re.findall(r"^warning.*", lints, flags=re.MULTILINE) or lints.splitlines()))

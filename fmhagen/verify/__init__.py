@@ -46,7 +46,7 @@ def run_case(kernel: Kernel, name: str) -> Outcome:
     start = time.monotonic()
     trial = Trial(kernel)
     try:
-        CASES[name](trial)
+        CASES[name].run(trial)
     except (RuntimeError, ValueError) as error:
         cause = f"{type(error).__name__} after {trial.checks} checks: {error}".strip()
         if not _still_works(trial.device):

@@ -7,7 +7,8 @@ from typing import Self
 
 import torch
 
-from fmhagen.runtime.module import Mask
+from fmhagen.runtime.module import Interface
+from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import attention
 
 RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
@@ -26,11 +27,12 @@ class Expected:
     largest_error: float
 
     @classmethod
-    def of(cls, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask, scale: float) -> Self:
-        out, lse = attention(q, k, v, mask, scale)
-        plain, _ = attention(q, k, v, mask, scale, q.dtype)
-        rounding_step = torch.finfo(q.dtype).eps * 2.0 ** (math.frexp(_largest(out))[1] - 1)
-        return cls(out, lse, RELATIVE_L2[q.dtype], 2 * _largest(plain - out) + rounding_step)
+    def of(cls, inputs: Inputs, interface: Interface, scale: float | None = None) -> Self:
+        scale, dtype = interface.head_dim_qk**-0.5 if scale is None else scale, inputs.q.dtype
+        out, lse = attention(inputs, interface, scale)
+        plain, _ = attention(inputs, interface, scale, dtype)
+        rounding_step = torch.finfo(dtype).eps * 2.0 ** (math.frexp(_largest(out))[1] - 1)
+        return cls(out, lse, RELATIVE_L2[dtype], 2 * _largest(plain - out) + rounding_step)
 
     def relative_error(self, out: torch.Tensor) -> float:
         error, size = float((out - self.out).norm()), float(self.out.norm())
@@ -46,7 +48,7 @@ class Expected:
             yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {_where(worst)}"
         elif (wrong := error > self.largest_error).any():
             yield f"out is off by up to {_largest(error):.2e}, over {self.largest_error:.2e}, {_where(wrong)}"
-        elif (wrong := (out != 0) & self.lse.isneginf().transpose(1, 2).unsqueeze(3)).any():
+        elif (wrong := (out != 0) & (self.out == 0).all(3, keepdim=True)).any():
             yield f"out is not 0 in rows that see no key, {_where(wrong)}"
         if lse is not None:
             allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR)

@@ -2,30 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from fmhagen.runtime.kernel import Kernel
 from fmhagen.runtime.partial import Partial, merge
 from fmhagen.runtime.tensors import DTYPES
+from fmhagen.verify.inputs import Arguments, Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
 
 GUARD_BYTES = 2**16
 # All ones is a NaN in every float type, and not the NaN that arithmetic produces.
 POISON = 0xFF
 
-
-class Inputs(NamedTuple):
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-
-    def __str__(self) -> str:
-        (batch, seq_q, heads_q, _), (_, seq_k, heads_kv, _) = self.q.shape, self.k.shape
-        return f"batch {batch}, {seq_q} x {seq_k}, heads {heads_q}/{heads_kv}"
+View = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Trial:
@@ -33,8 +26,8 @@ class Trial:
         self.kernel = replace(kernel, launch=self._spy_on(kernel.launch), allocate=self._allocate)
         self.interface = kernel.interface
         self.device = next(iter(kernel.sm_counts))
-        self.dtype = DTYPES[self.interface.dtype]
-        self.out_dtype = self.dtype if self.interface.normalized else torch.float32
+        self.out_dtype = DTYPES[self.interface.dtype] if self.interface.normalized else torch.float32
+        self.operands = ("q", "k") if self.interface.v_is_k else ("q", "k", "v")
         self.misses: list[str] = []
         self.checks = 0
         self.worst_error = 0.0
@@ -45,26 +38,21 @@ class Trial:
     def size(self, native: int, emulated: int) -> int:
         return emulated if self.kernel.emulated else native
 
-    def random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=self.dtype, device=self.device)
-
     def inputs(self, seq_q: int, seq_k: int, batch: int = 1, heads: tuple[int, int] = (2, 2)) -> Inputs:
-        return Inputs(
-            self.random(batch, seq_q, heads[0], self.interface.head_dim_qk),
-            self.random(batch, seq_k, heads[1], self.interface.head_dim_qk),
-            self.random(batch, seq_k, heads[1], self.interface.head_dim_v),
-        )
+        return self.ragged([seq_q] * batch, [seq_k] * batch, heads)
 
-    def as_passed(self, inputs: Inputs) -> Inputs:
-        """Cases always make a V. A kernel that reads V from K gets that view of K in its place."""
-        return inputs._replace(v=inputs.k[..., : self.interface.head_dim_v]) if self.interface.v_is_k else inputs
+    def ragged(self, rows: Sequence[int], keys: Sequence[int], heads: tuple[int, int] = (2, 2)) -> Inputs:
+        return Inputs.random(self.interface, self._generator, rows, keys, heads)
 
-    def out_shape(self, inputs: Inputs) -> tuple[int, ...]:
-        return (*inputs.q.shape[:3], self.interface.head_dim_v)
+    def lay_out(self, inputs: Inputs, view: View | None = None, **options: Any) -> Arguments:
+        """The kernel's arguments, with each operand put through `view`, which must keep its values."""
+        arguments = lay_out(inputs, self.interface, **options)
+        return arguments | {name: view(arguments[name]) for name in self.operands} if view else arguments
 
-    def poisoned(
-        self, shape: Sequence[int], dtype: torch.dtype, view: Callable[[torch.Tensor], torch.Tensor] = lambda t: t
-    ) -> torch.Tensor:
+    def out_shape(self, arguments: Arguments) -> tuple[int, ...]:
+        return (*arguments["q"].shape[:3], self.interface.head_dim_v)
+
+    def poisoned(self, shape: Sequence[int], dtype: torch.dtype, view: View = lambda tensor: tensor) -> torch.Tensor:
         """A view of NaN-filled memory. The next check fails if anything around the view was written."""
         size = math.prod(shape) * dtype.itemsize
         memory = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=self.device)
@@ -72,54 +60,74 @@ class Trial:
         self._guarded.append((memory, tensor))
         return tensor
 
-    def call(
-        self, inputs: Inputs, scale: float | None = None, out: torch.Tensor | None = None, ctas: int | None = None
-    ) -> tuple[torch.Tensor, ...]:
-        """Every tensor that the kernel returns."""
-        kernel = self.kernel.limited_to(ctas) if ctas else self.kernel
-        result = kernel(*self.as_passed(inputs), scale=scale, out=out, return_lse="lse" in self.interface.tensors)
-        return result if isinstance(result, tuple) else (result,)
+    def with_margins(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Poisoned memory, with room for a tile that overshoots in any dimension."""
+        batch, seq, heads, dim = shape
+        rows = max(self.interface.tile_q, self.interface.tile_kv)
+        return self.poisoned(
+            (batch + 1, seq + rows, heads + 1, dim + 64), dtype, lambda t: t[:batch, :seq, :heads, :dim]
+        )
 
-    def check(
-        self,
-        inputs: Inputs,
-        note: str = "",
-        scale: float | None = None,
-        out: torch.Tensor | None = None,
-        ctas: int | None = None,
-    ) -> torch.Tensor:
+    def among_nan(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.with_margins(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def call(self, arguments: Arguments, ctas: int | None = None, **options: Any) -> tuple[torch.Tensor, ...]:
+        """Every tensor that the kernel returns, with a batch dimension even if it is packed."""
+        kernel = self.kernel.limited_to(ctas) if ctas else self.kernel
+        passed = keywords(arguments, self.interface)
+        result = kernel(**passed, **options, return_lse="lse" in self.interface.tensors)
+        tensors = result if isinstance(result, tuple) else (result,)
+        self.require(passed.get("out", tensors[0]) is tensors[0], "the result is not the tensor passed as out")
+        return tuple(tensor.unsqueeze(0) for tensor in tensors) if self.interface.varlen else tuple(tensors)
+
+    def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> torch.Tensor:
         """Run the kernel, judge the result, and return the normalized output."""
-        label = f"{inputs}, {note}" if note else str(inputs)
-        result = self.call(inputs, scale, out, ctas)
-        self.require(out is None or result[0] is out, f"{label}: the result is not the tensor passed as out")
-        if isinstance(result, Partial):
-            empty = result.row_sum == 0
-            self.require(torch.equal(empty, result.row_max.isneginf()), f"{label}: row_max and row_sum disagree")
-            result = merge([result])
-        return self.judge(inputs, result, label, scale)
+        settings = [f"{name} {value}" for name, value in options.items() if value is not None]
+        label = ", ".join(filter(None, [str(inputs), note, *settings]))
+        result = self.call(arguments or self.lay_out(inputs), **options)
+        return self.judge(inputs, self.normalized([result], label), label, options.get("scale"))
+
+    def normalized(self, results: Sequence[Sequence[torch.Tensor]], label: str) -> Sequence[torch.Tensor]:
+        """The output and any LSE, from one call of any kernel or from several that return Partials."""
+        if self.interface.normalized:
+            return results[0]
+        parts = [Partial(*result) for result in results]
+        agree = all(torch.equal(part.row_sum == 0, part.row_max.isneginf()) for part in parts)
+        self.require(agree, f"{label}: row_max is not -inf exactly where row_sum is 0")
+        return merge(parts)
 
     def judge(
         self, inputs: Inputs, result: Sequence[torch.Tensor], label: str, scale: float | None = None
     ) -> torch.Tensor:
-        scale = self.interface.head_dim_qk**-0.5 if scale is None else scale
-        expected = Expected.of(*self.as_passed(inputs), self.interface.mask, scale)
+        expected = Expected.of(inputs, self.interface, scale)
         out = result[0].clone()
-        self.checks += 1
-        self.worst_error = max(self.worst_error, expected.relative_error(out))
-        self.misses += [f"{label}: {miss}" for miss in expected.misses(*result)]
-        self.require(self._guards_are_whole(), f"{label}: memory outside the results was written")
+        if out.shape != expected.out.shape:
+            self.misses.append(f"{label}: out has shape {tuple(out.shape)}, not {tuple(expected.out.shape)}")
+        else:
+            self.worst_error = max(self.worst_error, expected.relative_error(out))
+            self.misses += [f"{label}: {miss}" for miss in expected.misses(*result)]
+        self.check_guards(label)
         return out
+
+    def check_guards(self, label: str) -> None:
+        """Poisons the results again, after which all of their memory must be poison."""
+        self.checks += 1
+        guarded, self._guarded = self._guarded, []
+        for _, tensor in guarded:
+            tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).fill_(-1)
+        whole = all(bool((memory == POISON).all()) for memory, _ in guarded)
+        self.require(whole, f"{label}: memory outside the results was written")
 
     def require(self, condition: bool, miss: str) -> None:
         if not condition:
             self.misses.append(miss)
 
-    def refuses(self, what: str, words: Sequence[str], inputs: Inputs, out: torch.Tensor | None = None) -> None:
+    def refuses(self, what: str, words: Sequence[str], passed: Mapping[str, Any]) -> None:
         """The call must fail before any launch, with each of `words` in its message."""
         self.checks += 1
         launches = len(self.launches)
         try:
-            self.kernel(*inputs, out=out)
+            self.kernel(**passed)
             self.misses.append(f"{what} was accepted")
         except (TypeError, ValueError) as error:
             named = set(words) <= set(re.findall(r"\w+", str(error)))
@@ -128,13 +136,6 @@ class Trial:
 
     def _allocate(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return self.poisoned(size, dtype)
-
-    def _guards_are_whole(self) -> bool:
-        """Poisons the results again, after which all of their memory must be poison."""
-        guarded, self._guarded = self._guarded, []
-        for _, tensor in guarded:
-            tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).fill_(-1)
-        return all(bool((memory == POISON).all()) for memory, _ in guarded)
 
     def _spy_on(self, launch: Callable[..., None]) -> Callable[..., None]:
         def spy(*arguments: object) -> None:

@@ -3,11 +3,11 @@
 import sys
 
 import cutlass
-from cutlass import cute
+from cutlass import Float32, Int32, cute
 
 from fmhagen.runtime import trace
 
-BATCH, SEQ_Q, SEQ_K, HEADS_Q, HEADS_KV = 2, 300, 777, 4, 2
+BATCH, SEQ_Q, SEQ_K, HEADS_Q, HEADS_KV, SPLITS = 2, 300, 777, 4, 2, 3
 
 
 def contiguous(dtype, *shape):
@@ -16,15 +16,26 @@ def contiguous(dtype, *shape):
 
 
 def tensors(interface):
+    names = interface["tensors"]
     dtype = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[interface["dtype"]]
-    out_dtype = cutlass.Float32 if "row_sum" in interface["tensors"] else dtype
-    operands = {
-        "q": (dtype, BATCH, SEQ_Q, HEADS_Q, interface["head_dim_qk"]),
-        "k": (dtype, BATCH, SEQ_K, HEADS_KV, interface["head_dim_qk"]),
-        "v": (dtype, BATCH, SEQ_K, HEADS_KV, interface["head_dim_v"]),
-        "out": (out_dtype, BATCH, SEQ_Q, HEADS_Q, interface["head_dim_v"]),
+    qk, v = interface["head_dim_qk"], interface["head_dim_v"]
+    batch, seq_q = (1, BATCH * SEQ_Q) if "cu_seqlens_q" in names else (BATCH, SEQ_Q)
+    keys = (1, BATCH * SEQ_K) if "cu_seqlens_k" in names else (BATCH, SEQ_K)
+    keys = (100, interface["page"]) if "page_table" in names else keys
+    kinds = {
+        "q": (dtype, batch, seq_q, HEADS_Q, qk),
+        "k": (dtype, *keys, HEADS_KV, qk),
+        "v": (dtype, *keys, HEADS_KV, v),
+        "out": (Float32 if "row_sum" in names else dtype, batch, seq_q, HEADS_Q, v),
+        "seqlens_k": (Int32, BATCH),
+        "page_table": (Int32, BATCH, 50),
+        "order": (Int32, BATCH + 1, 2),
+        "split_out": (Float32, SPLITS * batch, seq_q, HEADS_Q, v),
+        **dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], (Int32, BATCH + 1)),
+        **dict.fromkeys(["lse", "row_max", "row_sum"], (Float32, batch, HEADS_Q, seq_q)),
+        **dict.fromkeys(["split_max", "split_sum"], (Float32, SPLITS * batch, HEADS_Q, seq_q)),
     }
-    return [contiguous(*operands.get(name, (cutlass.Float32, BATCH, HEADS_Q, SEQ_Q))) for name in interface["tensors"]]
+    return [contiguous(*kinds.get(name, (Float32, HEADS_Q))) for name in names]
 
 
 if __name__ == "__main__":

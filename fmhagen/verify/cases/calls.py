@@ -1,0 +1,87 @@
+"""Cases that compare one call with another, and calls that must be refused."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fmhagen.runtime.module import PARAMETER
+from fmhagen.verify.inputs import keywords
+from fmhagen.verify.trial import Trial, View
+
+
+def split_counts(trial: Trial) -> None:
+    """From one split to far more than there are KV tiles, so that most are empty."""
+    inputs = trial.ragged([2, 1, 2, 2], [11 * trial.interface.tile_kv + 5, 1, 0, 300], heads=(8, 2))
+    for count in (1, 2, 3, 5, 12, 13, 33, 200):
+        trial.check(inputs, num_splits=count)
+    trial.check(inputs, num_splits=7, ctas=2)
+
+
+def batch_independence(trial: Trial) -> None:
+    """With the split count given, a sequence has the same bits alone as in a batch."""
+    inputs = trial.ragged([3, 1, 2], [2000, 77, 900], heads=(8, 2))
+    for count in (1, 4):
+        together, start = trial.call(trial.lay_out(inputs), num_splits=count), 0
+        for index, length in enumerate(inputs.row_counts):
+            batch, rows = (0, slice(start, start + length)) if trial.interface.varlen else (index, slice(None))
+            its_share = [together[0][batch, rows], *(tensor[batch, :, rows] for tensor in together[1:])]
+            alone = [tensor[0] for tensor in trial.call(trial.lay_out(inputs.sequence(index)), num_splits=count)]
+            same = all(map(torch.equal, its_share, alone))
+            trial.require(same, f"{inputs}, {count} splits: sequence {index} has other bits alone")
+            start += length
+        trial.check_guards(f"{inputs}, {count} splits")
+
+
+def split_keys(trial: Trial) -> None:
+    """Partials over parts of the keys, one of them empty, merge into attention over all. A sink goes into the first."""
+    inputs = trial.inputs(150, 500)
+    no_sinks = {name: torch.full_like(values, -math.inf) for name, values in inputs.per_head.items()}
+    for cuts in ([250], [1, 1, 130], [100, 200, 300, 499]):
+        pieces = zip(inputs.k.tensor_split(cuts, dim=1), inputs.v.tensor_split(cuts, dim=1), strict=True)
+        parts = [
+            replace(inputs, k=k, v=v, per_head=no_sinks if i else inputs.per_head) for i, (k, v) in enumerate(pieces)
+        ]
+        label = f"{inputs}, cut at {cuts}"
+        trial.judge(inputs, trial.normalized([trial.call(trial.lay_out(part)) for part in parts], label), label)
+
+
+def repeatability(trial: Trial) -> None:
+    """Identical bits from a second call, a side stream and a CUDA graph, whose capture forbids waiting for the GPU."""
+    inputs = trial.inputs(trial.size(1500, 150), trial.size(1500, 300), batch=2, heads=(trial.size(16, 2), 2))
+    arguments = trial.lay_out(inputs)
+    trial.check(inputs, arguments=arguments)
+    first = trial.call(arguments)
+    repeats = {"a second call": trial.call(arguments)}
+    if trial.device.type == "cuda":
+        torch.cuda.synchronize(trial.device)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream(trial.device)):
+            repeats["a side stream"] = trial.call(arguments)
+            graph.capture_begin()
+            try:
+                repeats["a CUDA graph"] = trial.call(arguments)  # it poisons the results too, then runs the kernel
+            finally:
+                graph.capture_end()
+            graph.replay()
+        torch.cuda.synchronize(trial.device)
+    for name, again in repeats.items():
+        trial.require(all(map(torch.equal, first, again)), f"{inputs}: {name} gave different bits")
+
+
+def wrong_tensors(trial: Trial) -> None:
+    arguments = trial.lay_out(trial.inputs(8, 8, batch=2))
+    faults: dict[str, View] = {
+        "in another dtype": lambda tensor: tensor.double(),
+        "on another device": lambda tensor: tensor.to("meta"),
+        "of another rank": lambda tensor: tensor.unsqueeze(-2 if tensor.dim() > 1 else 0),
+    }
+    float_faults: dict[str, View] = {
+        "with half its last dimension": lambda tensor: tensor[..., ::2],
+        "that requires grad": lambda tensor: tensor.detach().requires_grad_(),
+    }
+    with torch.enable_grad():
+        for name, tensor in arguments.items():
+            for fault, spoil in (faults | float_faults if tensor.is_floating_point() else faults).items():
+                passed = keywords(arguments | {name: spoil(tensor)}, trial.interface)
+                trial.refuses(f"{name} {fault}", [name.removeprefix(PARAMETER)], passed)

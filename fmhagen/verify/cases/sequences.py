@@ -1,0 +1,97 @@
+"""Cases about lengths and page numbers. These live on the GPU, where nothing can refuse them."""
+
+import math
+import random
+from dataclasses import replace
+
+from torch.nn.functional import pad
+
+from fmhagen.verify.inputs import Inputs, integers, keywords
+from fmhagen.verify.trial import Trial
+
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+
+
+def lengths(trial: Trial) -> None:
+    """Sequences of different lengths with empty ones among them, then more sequences than a CTA has threads."""
+    trial.check(trial.ragged([0, 200, 130, 0], [0, 200, 130, 0]))
+    trial.check(trial.ragged([3, 200, 0, 130, 1], [777, 0, 40, 1, 129], heads=(4, 2)), ctas=3)
+    seeded = random.Random(0)
+    for batch, longest in [(70, 2 * trial.interface.tile_q + 9), (1500, 9)]:
+        rows, keys = ([seeded.randint(0, longest) for _ in range(batch)] for _ in range(2))
+        trial.check(trial.ragged(rows, keys, heads=(2, 1)))
+
+
+def wrong_lengths(trial: Trial) -> None:
+    """A length is clamped to the cache. NaN surrounds the cache, so a read outside it shows."""
+    capacity = 3 * (trial.interface.page or 67)
+    given = [-5, capacity + 1, 20, capacity + 1000, INT_MAX, INT_MIN]
+    inputs = trial.ragged([70] * len(given), [min(max(length, 0), capacity) for length in given])
+    arguments = trial.lay_out(inputs, trial.among_nan, spare=0)
+    trial.check(inputs, f"seqlens_k {given}", arguments | {"seqlens_k": integers(given, trial.device)})
+
+
+def wrong_offsets(trial: Trial) -> None:
+    """An entry of cu_seqlens is clamped to its tensor, and an end before its start makes an empty sequence."""
+    names = [name for name in ("cu_seqlens_q", "cu_seqlens_k") if name in trial.interface.tensors]
+    inputs = trial.ragged([100, 200], [100, 200])
+    for given in ([-7, 100, 301], [INT_MIN, 100, INT_MAX]):
+        wrong = dict.fromkeys(names, integers(given, trial.device))
+        trial.check(inputs, f"cu_seqlens {given}", trial.lay_out(inputs, trial.among_nan) | wrong)
+    _rows_of_no_sequence(trial, inputs)
+    if "cu_seqlens_k" in names:
+        _keys_that_end_before_they_start(trial)
+
+    # Such sequences write the same rows, so only the memory around the results can be checked.
+    given = [0, 290, 5, INT_MAX, -9, 300, 0]
+    arguments = trial.lay_out(trial.inputs(50, 50, batch=6), trial.among_nan)
+    arguments["out"] = trial.with_margins(trial.out_shape(arguments), trial.out_dtype)
+    trial.call(arguments | dict.fromkeys(names, integers(given, trial.device)))
+    trial.check_guards(f"cu_seqlens {given}")
+
+
+def _rows_of_no_sequence(trial: Trial, inputs: Inputs) -> None:
+    arguments = trial.lay_out(inputs)
+    arguments["q"] = pad(arguments["q"], (0, 0, 0, 0, 10, 10), value=math.nan)
+    arguments["cu_seqlens_q"] += 10
+    out, *statistics = trial.call(arguments)
+    label = f"{inputs}, between rows of no sequence"
+    trial.judge(inputs, trial.normalized([[out[:, 10:-10], *(t[..., 10:-10] for t in statistics)]], label), label)
+
+
+def _keys_that_end_before_they_start(trial: Trial) -> None:
+    inputs = trial.ragged([70, 70, 70], [150, 0, 200])
+    for tensor in (inputs.k, inputs.v):
+        tensor[0, 100:150] = tensor[2, :50]  # the two sequences share these
+    given = [0, 150, 100, 300]
+    arguments = trial.lay_out(replace(inputs, keys=[100, 0, 200])) | {"cu_seqlens_k": integers(given, trial.device)}
+    trial.check(inputs, f"cu_seqlens_k {given}", arguments)
+
+
+def pages(trial: Trial) -> None:
+    """Pages larger than the kernel's own, and sequences that share all of theirs."""
+    page = trial.interface.page or 1
+    inputs = trial.ragged([70, 1, 9], [777, 3 * page, page + 1], heads=(4, 2))
+    for size in (2 * page, 3 * page, 16 * page):
+        trial.check(inputs, f"pages of {size}", trial.lay_out(inputs, page_size=size))
+    trial.refuses("a wrong page size", ["k"], keywords(trial.lay_out(inputs, page_size=page + 1), trial.interface))
+
+    for tensor in (inputs.k, inputs.v):
+        tensor[1:] = tensor[0]
+    arguments = trial.lay_out(inputs)
+    arguments["page_table"] = arguments["page_table"][:1].expand(3, -1)
+    trial.check(inputs, "shared pages", arguments)
+
+
+def wrong_pages(trial: Trial) -> None:
+    """A page number out of range reads as a page of zeros, also where it would wrap round to a real page."""
+    page = trial.interface.page or 1
+    inputs = trial.inputs(70, 9 * page - 3, batch=2)
+    arguments = trial.lay_out(inputs, trial.among_nan)
+    count = len(arguments["k"])
+    numbers = [-1, count, count + 1, 2**32 // page // 2 + 1, min(2**32 // page + 1, INT_MAX), INT_MAX, INT_MIN]
+    for place, number in enumerate(numbers, start=2):
+        arguments["page_table"][place % 2, place] = number
+        for tensor in (inputs.k, inputs.v):
+            tensor[place % 2, place * page : (place + 1) * page] = 0
+    trial.check(inputs, f"page numbers {numbers}", arguments)

@@ -1,0 +1,93 @@
+"""Cases about the softmax: which keys it sees, and logits far from the usual."""
+
+import math
+
+import torch
+
+from fmhagen.verify.inputs import Inputs, integers
+from fmhagen.verify.reference import positions
+from fmhagen.verify.trial import Trial
+
+
+def visible_keys(trial: Trial) -> None:
+    """With equal scores and a one-hot V, a row's output lists the keys that it saw, and is 0 if it saw none."""
+    interface = trial.interface
+    dim, tile_q, mask = interface.head_dim_v, interface.tile_q, interface.mask
+    past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
+    shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
+    for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
+        q, k, v = inputs = _with_sinks(trial.inputs(seq_q, seq_k, heads=(1, 1)), 0)
+        keys = torch.arange(seq_k, device=trial.device)
+        q.zero_()
+        for tensor in (k, v):
+            tensor.zero_()[0, keys, 0, keys % dim] = 1
+        counts = integers([seq_q], trial.device), integers([seq_k], trial.device)
+        listed = positions(mask, slice(0, seq_q), seq_k, *counts).seen[0, 0].float() @ v[0, :, 0].float() != 0
+        found = trial.check(inputs)[0, :, 0] != 0
+        # A custom score can give a key so little weight that it rounds to 0.
+        right = not (found & ~listed).any() if interface.score else torch.equal(found, listed)
+        trial.require(right, f"{inputs}: rows saw the wrong keys")
+
+
+def negative_logits(trial: Trial) -> None:
+    """Every score is far below any finite stand-in for -inf that a kernel might start from."""
+    inputs = _with_sinks(trial.inputs(130, 300), -math.inf)
+    size = 8 if trial.interface.score else 32  # at 32, fp32 has no digits left for what a score adds
+    inputs.q.fill_(size)
+    inputs.k.fill_(-size)
+    trial.check(inputs)
+
+
+def growing_maximum(trial: Trial) -> None:
+    """Scores that rise with each KV tile, by steps on both sides of a threshold for rescaling."""
+    interface = trial.interface
+    for step in (0.5, 3, 5.4, 100):
+        q, k, _ = inputs = _exact(trial.inputs(interface.tile_q + 5, 9 * interface.tile_kv - 3, heads=(3, 1)))
+        rows, keys = (torch.arange(tensor.shape[1], device=trial.device) for tensor in (q, k))
+        # In the first head every row rises. In the second some fall, and in the third a few rise alone in their warp.
+        q[0, :, :, -1] = 256 * torch.stack([torch.ones_like(rows), rows % 3 - 1, (rows % 37 == 5).long()], dim=1)
+        k[0, :, 0, -1] = keys // interface.tile_kv * (step * math.sqrt(interface.head_dim_qk) / 256)
+        trial.check(inputs, f"steps of {step}", num_splits=2 if interface.decode else None)  # several tiles a split
+
+
+def scale(trial: Trial) -> None:
+    """A masked score of -inf times a scale of 0 is NaN, and times a negative one is +inf."""
+    inputs = _exact(trial.inputs(150, 333))
+    for value in (0.0, -0.2, 1e-30, 1e-42, 4.0, -4.0, 1000.0):
+        trial.check(inputs, scale=value)
+
+
+def scale_extreme(trial: Trial) -> None:
+    """At this size, the rounding error of the scaled maximum is enough to overflow an exponential."""
+    inputs = _exact(trial.inputs(150, 333))
+    for value in (1e30, -1e30):
+        trial.check(inputs, scale=value)
+
+
+def softcap(trial: Trial) -> None:
+    """Scores about as large as the cap, where tanh bends."""
+    inputs = _exact(trial.inputs(150, 333))
+    for spread in (0.2, 1, -3):
+        trial.check(inputs, scale=spread * (trial.interface.softcap or 0) / math.sqrt(trial.interface.head_dim_qk))
+
+
+def sinks(trial: Trial) -> None:
+    """From no sink to one that takes everything. Where a row sees no key, its LSE is the sink."""
+    logits = [-math.inf, -1e4, -20, 0, 5, 30, 1e4, 2]
+    for seq_q, seq_k in [(2, 1), (150, 333), (333, 150), (1, 2000), (70, 0)]:
+        inputs = trial.inputs(seq_q, seq_k, batch=2, heads=(len(logits), 2))
+        inputs.per_head["sinks"].copy_(torch.tensor(logits))
+        trial.check(inputs)
+
+
+def _exact(inputs: Inputs) -> Inputs:
+    """Q and K in quarters. Their scores are exact in fp32, so a large scale has no rounding error to magnify."""
+    for tensor in (inputs.q, inputs.k):
+        tensor.mul_(4).round_().div_(4)
+    return inputs
+
+
+def _with_sinks(inputs: Inputs, logit: float) -> Inputs:
+    if "sinks" in inputs.per_head:
+        inputs.per_head["sinks"].fill_(logit)
+    return inputs

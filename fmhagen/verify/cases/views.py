@@ -1,0 +1,101 @@
+"""Cases about where tensors lie in memory."""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+from fmhagen.verify.inputs import Arguments, Inputs, keywords
+from fmhagen.verify.trial import Trial, View
+
+
+def garbage_past_the_end(trial: Trial) -> None:
+    """The operands are views into NaN, and a cache or its last page has many unused rows of NaN."""
+    for seq_q, seq_k in [(5, 32), (130, 200)]:
+        inputs = trial.inputs(seq_q, seq_k, batch=2)
+        trial.check(inputs, arguments=trial.lay_out(inputs, trial.among_nan, spare=96))
+
+
+def views(trial: Trial) -> None:
+    """Layouts that TMA can address, and which must reach the kernel with no copy."""
+    inputs = trial.inputs(150, 150, batch=2, heads=(4, 2))
+    _check_without_copy(trial, inputs, "sliced from packed QKV", trial.lay_out(inputs, _sliced_from_wider_rows))
+    _check_without_copy(trial, inputs, "padded rows", trial.lay_out(inputs, lambda t: pad(t, (0, 8))[..., :-8]))
+
+    arguments = trial.lay_out(inputs, lambda tensor: tensor.transpose(1, 2).contiguous().transpose(1, 2))
+    batch, seq, heads, dim = trial.out_shape(arguments)
+    arguments["out"] = trial.poisoned((batch, heads, seq, dim), trial.out_dtype, lambda t: t.transpose(1, 2))
+    _check_without_copy(trial, inputs, "heads first", arguments)
+
+    # The first dimension of a paged cache is not the batch.
+    for dim in (2,) if trial.interface.cache == "paged" else (0, 2):
+        inputs = trial.inputs(150, 150, batch=2, heads=(4, 2))
+        for tensor in (inputs.k, inputs.v):
+            tensor.copy_(tensor.narrow(dim, 0, 1).clone())
+        arguments = trial.lay_out(inputs)
+        arguments |= {name: arguments[name].narrow(dim, 0, 1).expand_as(arguments[name]) for name in trial.operands[1:]}
+        _check_without_copy(trial, inputs, f"stride 0 in dimension {dim} of K and V", arguments)
+
+    inputs = trial.inputs(150, 150, heads=(1, 1))
+    arguments = trial.lay_out(inputs, _with_odd_strides)
+    arguments["out"] = trial.poisoned(trial.out_shape(arguments), trial.out_dtype, _with_odd_strides)
+    _check_without_copy(trial, inputs, "odd strides on dimensions of size 1", arguments)
+
+
+def unaddressable_views(trial: Trial) -> None:
+    """Inputs go through a copy, and `out` is refused."""
+    inputs = trial.inputs(70, 150, batch=2)
+    plain = trial.lay_out(inputs)
+    out = torch.zeros(trial.out_shape(plain), dtype=trial.out_dtype, device=trial.device)
+    layouts: dict[str, View] = {
+        "a strided last dimension": lambda tensor: tensor.repeat_interleave(2, dim=-1)[..., ::2],
+        "a misaligned pointer": lambda tensor: pad(tensor, (1, 7))[..., 1:-7],
+        "misaligned rows": lambda tensor: pad(tensor, (0, 1))[..., :-1],
+    }
+    for name, layout in layouts.items():
+        trial.check(inputs, name, {argument: layout(tensor) for argument, tensor in plain.items()})
+        trial.refuses(f"out with {name}", ["out"], keywords(plain | {"out": layout(out)}, trial.interface))
+    trial.refuses("out with stride 0", ["out"], keywords(plain | {"out": out[:, :1].expand_as(out)}, trial.interface))
+
+
+def large_offsets(trial: Trial) -> None:
+    """Views whose offsets pass 2^31 elements, along each of the first three dimensions in turn."""
+    inputs = trial.inputs(150, 150, batch=2)
+    plain = trial.lay_out(inputs)
+    out = torch.full(trial.out_shape(plain), math.nan, dtype=trial.out_dtype, device=trial.device)
+    for dim in range(3):
+        far = _far_apart({name: plain[name] for name in trial.operands}, dim) | _far_apart({"out": out}, dim)
+        _check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)
+        del far  # gigabytes
+
+
+def _far_apart(tensors: Arguments, dim: int) -> Arguments:
+    """Copies in one buffer. Each has a lane of its own in every period, and `dim` steps by whole periods."""
+    lane = max(tensor.numel() for tensor in tensors.values())
+    period = lane * len(tensors)
+    longest = max(tensor.shape[dim] for tensor in tensors.values())
+    # A round size lets torch's allocator reuse the block.
+    memory = next(iter(tensors.values())).new_empty(2**31 + max(2**29, (longest + 1) * period))
+
+    def place(tensor: torch.Tensor, index: int) -> torch.Tensor:
+        strides = list(tensor.stride())
+        strides[dim] = period * math.ceil(2**31 / max(1, tensor.shape[dim] - 1) / period)
+        return memory.as_strided(tensor.shape, strides, index * lane).copy_(tensor)
+
+    return {name: place(tensor, index) for index, (name, tensor) in enumerate(tensors.items())}
+
+
+def _sliced_from_wider_rows(tensor: torch.Tensor) -> torch.Tensor:
+    width = tensor.shape[2] * tensor.shape[3]
+    return pad(tensor.flatten(2), (width, width), value=math.nan)[..., width:-width].view(tensor.shape)
+
+
+def _with_odd_strides(tensor: torch.Tensor) -> torch.Tensor:
+    strides = [3 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(tensor.shape, strides)
+
+
+def _check_without_copy(trial: Trial, inputs: Inputs, note: str, arguments: Arguments) -> None:
+    trial.check(inputs, note, arguments)
+    passed = {tensor.data_ptr() for tensor in arguments.values()}
+    trial.require(passed <= set(trial.launches[-1]), f"{inputs}, {note}: an input was copied")

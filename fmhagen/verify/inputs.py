@@ -1,0 +1,137 @@
+"""An attention problem in one plain form, and how it is laid out for a kernel with ragged batches or a cache."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+
+from fmhagen.runtime.module import PARAMETER, Interface
+from fmhagen.runtime.tensors import DTYPES
+
+Arguments = dict[str, torch.Tensor]
+"""A kernel's tensors by the interface's names. Operands have four dimensions here even where they are packed."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """q, k and v are (batch, seq, heads, dim). With `rows` or `keys`, each sequence uses only that many."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    per_head: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    rows: Sequence[int] | None = None
+    keys: Sequence[int] | None = None
+    first_head: int = 0  # of a problem that was cut from a larger one
+
+    @classmethod
+    def random(
+        cls,
+        interface: Interface,
+        generator: torch.Generator,
+        rows: Sequence[int],
+        keys: Sequence[int],
+        heads: tuple[int, int],
+    ) -> Self:
+        """Where the kernel cannot take sequences of different lengths, all get the longest."""
+        device, batch = generator.device, len(rows)
+
+        def normal(lengths: Sequence[int], heads: int, dim: int) -> torch.Tensor:
+            shape = (batch, max(lengths, default=1), heads, dim)
+            return torch.randn(shape, generator=generator, dtype=DTYPES[interface.dtype], device=device)
+
+        def per_head(name: str) -> torch.Tensor:
+            # Sinks that weigh about as much as the keys, and parameters in the range of ALiBi's slopes.
+            uniform = torch.rand(heads[0], generator=generator, device=device)
+            return 8 * uniform - 1 if name == "sinks" else torch.exp2(-8 * uniform)
+
+        q, k = normal(rows, heads[0], interface.head_dim_qk), normal(keys, heads[1], interface.head_dim_qk)
+        v = k[..., : interface.head_dim_v] if interface.v_is_k else normal(keys, heads[1], interface.head_dim_v)
+        own_rows = interface.varlen and len(set(rows)) > 1
+        own_keys = (interface.varlen or interface.cache != "dense") and len(set(keys)) > 1
+        values = {name: per_head(name) for name in interface.per_head}
+        return cls(q, k, v, values, rows if own_rows else None, keys if own_keys else None)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter((self.q, self.k, self.v))
+
+    def __str__(self) -> str:
+        def show(lengths: Sequence[int] | None, longest: int) -> str:
+            return str(longest) if lengths is None else str(list(lengths)) if len(lengths) <= 6 else f"0..{longest}"
+
+        (batch, seq_q, heads_q, _), (_, seq_k, heads_kv, _) = self.q.shape, self.k.shape
+        return f"batch {batch}, {show(self.rows, seq_q)} x {show(self.keys, seq_k)}, heads {heads_q}/{heads_kv}"
+
+    @property
+    def row_counts(self) -> Sequence[int]:
+        return [self.q.shape[1]] * len(self.q) if self.rows is None else self.rows
+
+    @property
+    def key_counts(self) -> Sequence[int]:
+        return [self.k.shape[1]] * len(self.k) if self.keys is None else self.keys
+
+    def sequence(self, index: int) -> "Inputs":
+        lengths = (self.row_counts[index], self.key_counts[index], self.key_counts[index])
+        q, k, v = (tensor[index, None, :length] for tensor, length in zip(self, lengths, strict=True))
+        return Inputs(q, k, v, self.per_head, first_head=self.first_head)
+
+    def head(self, index: int) -> "Inputs":
+        shared = index // (self.q.shape[2] // self.k.shape[2])
+        q, k, v = (tensor[:, :, head, None] for tensor, head in zip(self, (index, shared, shared), strict=True))
+        per_head = {name: values[index, None] for name, values in self.per_head.items()}
+        return Inputs(q, k, v, per_head, self.rows, self.keys, self.first_head + index)
+
+
+def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int | None = None) -> Arguments:
+    """A cache gets `spare` more rows than it needs. All that is unused is NaN, and pages are shuffled."""
+    device = inputs.q.device
+    arguments = {"q": inputs.q, **inputs.per_head}
+    operands = {"k": inputs.k} if interface.v_is_k else {"k": inputs.k, "v": inputs.v}
+    if interface.varlen:
+        arguments["q"] = packed(inputs.q, inputs.rows)
+        arguments["cu_seqlens_q"] = integers([0, *accumulate(inputs.row_counts)], device)
+    if "k" in interface.packed:
+        arguments["cu_seqlens_k"] = integers([0, *accumulate(inputs.key_counts)], device)
+        return arguments | {name: packed(tensor, inputs.keys) for name, tensor in operands.items()}
+    if interface.cache == "dense":
+        return arguments | operands
+
+    arguments["seqlens_k"] = integers(inputs.key_counts, device)
+    page_size = page_size or interface.page or 1
+    pages = math.ceil((inputs.k.shape[1] + spare) / page_size)
+    caches = {name: _cache(tensor, inputs.key_counts, pages * page_size) for name, tensor in operands.items()}
+    if interface.cache == "padded":
+        return arguments | caches
+    batch = len(inputs.k)
+    order = torch.randperm(batch * pages, generator=torch.Generator().manual_seed(0)).to(device)
+    arguments["page_table"] = order.argsort().view(batch, pages).int()
+    return arguments | {name: t.view(batch * pages, page_size, *t.shape[2:])[order] for name, t in caches.items()}
+
+
+def keywords(arguments: Arguments, interface: Interface) -> dict[str, Any]:
+    """The arguments as a user passes them."""
+    plain = {name: tensor[0] if name in interface.packed else tensor for name, tensor in arguments.items()}
+    parameters = {name.removeprefix(PARAMETER): plain.pop(name) for name in arguments if name.startswith(PARAMETER)}
+    return plain | {"parameters": parameters} if parameters else plain
+
+
+def packed(tensor: torch.Tensor, lengths: Sequence[int] | None) -> torch.Tensor:
+    """The used rows of (batch, seq, ...), end to end, as a batch of one."""
+    return (tensor.flatten(0, 1) if lengths is None else tensor[_used(lengths, tensor)]).unsqueeze(0)
+
+
+def integers(values: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _cache(tensor: torch.Tensor, lengths: Sequence[int], capacity: int) -> torch.Tensor:
+    cache = tensor.new_empty((len(tensor), capacity, *tensor.shape[2:]))
+    cache[:, : tensor.shape[1]] = tensor
+    return cache.masked_fill_(~_used(lengths, cache)[..., None, None], math.nan)
+
+
+def _used(lengths: Sequence[int], tensor: torch.Tensor) -> torch.Tensor:
+    return torch.arange(tensor.shape[1], device=tensor.device) < integers(lengths, tensor.device)[:, None]
