@@ -8,11 +8,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from tqdm import tqdm
+
 from fmhagen.cli import arguments
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.bundle import Bundle, Entry
 from fmhagen.runtime.compiler import dsl_version
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.target import Target
@@ -33,23 +35,30 @@ def compile_all(targets: Sequence[Target], bundle: Bundle) -> bool:
     """Compile on every core, with a line for each kernel. One that fails does not stop the rest."""
     dsl_version()  # these two would fail for every kernel alike
     bundle.entries()
-    succeeded = True
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
+    with tqdm(total=len(targets), unit="kernel", leave=False, disable=None) as bar:  # drawn on a terminal only
+        try:
+            jobs = [pool.submit(bundle.ensure, target) for target in targets]
+            for job in jobs:
+                job.add_done_callback(lambda _: bar.update())
+            outcomes = [_report(target, job) for target, job in zip(targets, jobs, strict=True)]
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
+    return all(outcomes)
+
+
+def _report(target: Target, job: Future[Entry]) -> bool:
     try:
-        for target, job in [(target, pool.submit(bundle.ensure, target)) for target in targets]:
-            try:
-                entry = job.result()
-            except KernelError as error:
-                print(f"{target}: error: {error}", file=sys.stderr)
-                succeeded = False
-                continue
-            costs = f"{entry.registers} registers, {entry.spill_bytes} bytes of spills"
-            print(f"{target}: {costs}, compiled in {entry.seconds} s", flush=True)
-            for headline in _headlines(entry.lints):
-                print(f"  {headline}", file=sys.stderr)
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
-    return succeeded
+        entry = job.result()
+    except KernelError as error:
+        tqdm.write(f"{target}: error: {error}", file=sys.stderr)
+        return False
+    costs = f"{entry.registers} registers, {entry.spill_bytes} bytes of spills"
+    tqdm.write(f"{target}: {costs}, compiled in {entry.seconds} s")
+    sys.stdout.flush()
+    for headline in _headlines(entry.lints):
+        tqdm.write(f"  {headline}", file=sys.stderr)
+    return True
 
 
 def _headlines(lints: str) -> list[str]:
