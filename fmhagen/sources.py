@@ -21,15 +21,15 @@ def shipped_specs() -> dict[str, Path]:
 
 
 def module_of(source: Source) -> Module:
-    path = _path_of(source)
+    path = path_of(source)
     if path.suffix == ".py":
         return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
     return Module.parse(path.stem, module_text(path))
 
 
-def target_of(source: Source, emulate: bool = False) -> Target:
+def target_of(source: Source | Module, emulate: bool = False) -> Target:
     """Emulation applies to sm_100a alone, so that one command can take the specs of both architectures."""
-    module = module_of(source)
+    module = source if isinstance(source, Module) else module_of(source)
     if emulate and module.interface.arch == "sm_100a":
         from fmhagen.emulate import Emulator
 
@@ -47,7 +47,7 @@ def _expand(path: Path) -> list[Path]:
     return find_specs([path]) if path.is_dir() else [path]
 
 
-def _path_of(source: Source) -> Path:
+def path_of(source: Source) -> Path:
     if isinstance(source, ModuleType):
         return Path(inspect.getfile(source))
     if not isinstance(source, str | os.PathLike):

@@ -13,12 +13,14 @@ from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.target import Target
 
 
-def cached_library(target: Target) -> Path:
+def cached_library(target: Target, may_compile: bool = True) -> Path:
     """The target's library, compiled now if the cache has none that is whole."""
     shelf = f"v{FORMAT}-dsl-{compiler.dsl_version()}-{platform.machine()}"
-    bundle = Bundle(_private_root() / shelf / target.key)
+    bundle = Bundle(private_root() / shelf / target.key)
     if library := _lookup(bundle, target):
         return library
+    if not may_compile:
+        raise KernelError(f"the cache does not hold {target}, and FMHAGEN_NO_COMPILE forbids compiling it")
     bundle.folder.mkdir(parents=True, exist_ok=True)
     # The ranks of a job all miss at once: one compiles and the rest wait. The lock dies with its holder.
     with filelock.FileLock(bundle.folder / ".compiling"):
@@ -36,7 +38,7 @@ def _lookup(bundle: Bundle, target: Target) -> Path | None:
         return None
 
 
-def _private_root() -> Path:
+def private_root() -> Path:
     """The cache holds code that we load, so nobody else may be able to write to it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fmhagen"
     root = Path(os.environ.get("FMHAGEN_CACHE_DIR") or default).expanduser()
