@@ -117,9 +117,30 @@ Q_SLOT_BYTES = 131072
 KV_SLOT_BYTES = 32768
 
 
-class Tile(NamedTuple):
-    """TILE_Q rows of one head. Its KV tiles are taken from `last_kv` downwards, in `steps` steps."""
+class Sequence(NamedTuple):
+    seqlen_q: Int32
+    seqlen_k: Int32
 
+    def diagonal(self, row: Int32) -> Int32:
+        """The key in line with `row`."""
+        return row + self.seqlen_k - self.seqlen_q
+
+    def keys_end(self, row: Int32) -> Int32:
+        """One past the last key that `row` sees."""
+        return cutlass.min(self.diagonal(row) + 1, self.seqlen_k)
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def q_tiles(self) -> Int32:
+        return cute.ceil_div(self.seqlen_q, TILE_Q)
+
+
+class Tile(NamedTuple):
+    """TILE_Q rows of one head. Its KV tiles are taken from `last_kv` downwards, in `steps` steps: one at least."""
+
+    seq: Sequence
     first_row: Int32
     head: Int32
     kv_head: Int32
@@ -128,40 +149,60 @@ class Tile(NamedTuple):
     steps: Int32
     v_slice: Int32
 
+    def first_key(self, step: Int32) -> Int32:
+        return (self.last_kv - step) * TILE_KV
+
+    def queries(self, row: Int32) -> Box:
+        return Box(row, self.head, self.batch)
+
+    def keys(self, key: Int32) -> Box:
+        return Box(key, self.kv_head, self.batch)
+
 
 class Work(NamedTuple):
-    seqlen_q: Int32
-    seqlen_k: Int32
+    seq: Sequence
     heads: cute.FastDivmodDivisorV2
-    heads_per_kv: cute.FastDivmodDivisorV2
+    group: cute.FastDivmodDivisorV2  # query heads for each KV head
     order: FoldedOrder
 
     def start(self) -> Int32:
         return self.order.start(cute.arch.block_idx()[0])
 
-    def keys_end(self, row: Int32) -> Int32:
-        """One past the last key that `row` sees."""
-        return cutlass.min(row + self.seqlen_k - self.seqlen_q + 1, self.seqlen_k)
-
     def tile(self, cursor: Int32) -> Tile:
-        """A tile that sees no key still takes one step, all of it masked."""
         batch_head, q_tile = self.order.locate(cursor)
         batch_head, v_slice = Int32(Uint32(batch_head) // V_SLICES), Int32(Uint32(batch_head) % V_SLICES)
         batch, head = divmod(batch_head, self.heads)
-        kv_head, _ = divmod(head, self.heads_per_kv)
+        kv_head, _ = divmod(head, self.group)
+        seq = self.seq
         first_row = q_tile * TILE_Q
-        last_kv = Int32(Uint32(cutlass.max(self.keys_end(first_row + TILE_Q - 1) - 1, 0)) // TILE_KV)
+        last_kv = seq.last_kv(first_row + TILE_Q - 1)
         steps = last_kv + 1
-        return Tile(first_row, head, kv_head, batch, last_kv, steps, v_slice)
+        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, v_slice)
+
+    def place(self, tile: Tile, row: Int32) -> Place:
+        return Place(Uint32(row) < Uint32(tile.seq.seqlen_q), tile.batch, row, tile.head)
 
 
 def divide_work(mQ: cute.Tensor, mK: cute.Tensor, sm_count: Int32) -> Work:
-    batch, seqlen_q, heads, _ = map(Int32, mQ.shape)
+    batches, seqlen_q, heads, _ = map(Int32, mQ.shape)
     _, seqlen_k, kv_heads, _ = map(Int32, mK.shape)
-    q_tiles = cute.ceil_div(seqlen_q, TILE_Q)
-    order = folded_order(q_tiles, batch * heads * V_SLICES, sm_count)
-    heads_per_kv = cute.math.floordiv(heads, kv_heads)
-    return Work(seqlen_q, seqlen_k, cute.FastDivmodDivisorV2(heads), cute.FastDivmodDivisorV2(heads_per_kv), order)
+    group = cute.math.floordiv(heads, kv_heads)
+    seq = Sequence(seqlen_q, seqlen_k)
+    order = folded_order(seq.q_tiles(), batches * heads * V_SLICES, sm_count)
+    divisors = map(cute.FastDivmodDivisorV2, (heads, group))
+    return Work(seq, *divisors, order)
+
+
+class Outputs(NamedTuple):
+    mO: cute.Tensor
+    mLSE: cute.Tensor
+
+    @cute.jit
+    def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
+        """Stores a row's statistics if this thread `writes` them, and returns the factor for its O."""
+        if place.exists & writes:
+            self.mLSE[place.batch, place.head, place.token] = log_sum_exp(row_max, row_sum)
+        return inverse_sum(row_sum)
 
 
 class Shared(NamedTuple):
@@ -203,36 +244,31 @@ def tmem_start() -> cute.Pointer:
     return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
 
 
-class Outputs(NamedTuple):
-    mO: cute.Tensor
-    mLSE: cute.Tensor
-
-
 @cute.jit
-def load(work: Work, shared: Shared, q: Loader, k: Loader, v: Loader) -> None:
+def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader) -> None:
     """One warp. Fills the ring in the order of the MMAs, in which each V comes after the next K."""
     q_use, kv_use = Uint32(0), Uint32(0)
     cursor = work.start()
-    v_tile, v_index = work.tile(cursor), Int32(-1)  # the V that is owed: none yet
+    v_tile, v_key = work.tile(cursor), Int32(-1)  # the V that is owed: none yet
     while work.order.has(cursor):
         tile = work.tile(cursor)
-        load_tile(q, shared.q, q_use, shared.sQ, (tile.first_row >> 7, 0, tile.head, tile.batch))
+        q.load(shared.q, q_use, shared.sQ, tile.queries(tile.first_row))
         q_use += 1
         for step in cutlass.range(tile.steps, unroll=1):
-            index = tile.last_kv - step
+            key = tile.first_key(step)
             for part in cutlass.range(K_PARTS, unroll=1):
-                load_tile(k, shared.kv, kv_use + part, shared.sK, (index, part, tile.kv_head, tile.batch))
+                k.load(shared.kv, kv_use + part, shared.sK, tile.keys(key), part * K_PART_COLUMNS)
             kv_use += K_PARTS
-            if v_index >= 0:
+            if v_key >= 0:
                 for part in cutlass.range(P_PARTS, unroll=1):
-                    at = (v_index * P_PARTS + part, v_tile.v_slice, v_tile.kv_head, v_tile.batch)
-                    load_tile(v, shared.kv, kv_use + part, shared.sV, at)
+                    keys = v_tile.keys(v_key + part * PART_KEYS)
+                    v.load(shared.kv, kv_use + part, shared.sV, keys, v_tile.v_slice * O_COLUMNS)
                 kv_use += P_PARTS
-            v_tile, v_index = tile, index
+            v_tile, v_key = tile, key
         cursor = work.order.after(cursor)
     for part in cutlass.range(P_PARTS, unroll=1):
-        at = (v_index * P_PARTS + part, v_tile.v_slice, v_tile.kv_head, v_tile.batch)
-        load_tile(v, shared.kv, kv_use + part, shared.sV, at)
+        keys = v_tile.keys(v_key + part * PART_KEYS)
+        v.load(shared.kv, kv_use + part, shared.sV, keys, v_tile.v_slice * O_COLUMNS)
 
 
 @cute.jit
@@ -318,22 +354,21 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         row = tile.first_row + tile_row()
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
-        # Only the steps at an edge pay for a mask, and for a scale that has to be applied early.
-        whole_tiles = Int32(Uint32(cutlass.max(work.keys_end(tile.first_row), 0)) // TILE_KV)
+        # Only the first step, and those at an edge, pay for a mask. An early scale sends all steps that way.
+        whole_tiles = Int32(Uint32(cutlass.max(tile.seq.keys_end(tile.first_row), 0)) // TILE_KV)
         inner_start = choose(scale.is_early, tile.steps, clamp(tile.last_kv + 1 - whole_tiles, 1, tile.steps))
         for step in cutlass.range(inner_start, unroll=1):
-            tSrS = read_s(shared, tmem, use)
-            scores = masked(work, tSrS, scale, row, (tile.last_kv - step) * TILE_KV)
-            row_max, row_sum = absorb(shared, tmem, use, scores, scale, row_max, row_sum, step > 0)
+            scores = scaled(read_s(shared, tmem, use), scale.early)
+            apply_mask(scores, tile, row, step)
+            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
             use += 1
         for _ in cutlass.range(inner_start, tile.steps, unroll=1):
-            tSrS = read_s(shared, tmem, use)
-            row_max, row_sum = absorb(shared, tmem, use, tSrS, scale, row_max, row_sum, True)
+            scores = read_s(shared, tmem, use)
+            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=True)
             use += 1
 
-        send_factor(shared, use - 1, inverse_sum(row_sum))
-        if (row < work.seqlen_q) & (tile.v_slice == 0):
-            outputs.mLSE[tile.batch, tile.head, row] = log_sum_exp(row_max, row_sum)
+        factor = outputs.finish(work.place(tile, row), row_max, row_sum, writes=tile.v_slice == 0)
+        send_factor(shared, use - 1, factor)
         cursor = work.order.after(cursor)
 
 
@@ -346,10 +381,9 @@ def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     return tSrS
 
 
-def masked(work: Work, tSrS: cute.Tensor, scale: Scale, row: Int32, first_key: Int32) -> cute.Tensor:
-    scores = scaled(tSrS, scale.early)
-    keep_visible(scores, Int32(0), work.keys_end(row) - first_key)
-    return scores
+def apply_mask(scores: cute.Tensor, tile: Tile, row: Int32, step: Int32) -> None:
+    first_key = tile.first_key(step)
+    keep_visible(scores, Int32(0), tile.seq.keys_end(row) - first_key)
 
 
 @cute.jit
@@ -358,13 +392,13 @@ def absorb(
     tmem: cute.Pointer,
     use: Uint32,
     scores: cute.Tensor,
-    scale: Scale,
+    scale: Float32,
     row_max: Float32,
     row_sum: Float32,
     has_o: Boolean,
 ) -> tuple[Float32, Float32]:
     """One step of the online softmax. Returns the row's new maximum and sum."""
-    peak = row_peak(scores) * scale.late
+    peak = row_peak(scores) * scale
     new_max = Float32(cutlass.select_(peak - row_max > RESCALE_THRESHOLD, peak, row_max))
     factor = exp2(row_max - new_max)
     if has_o:
@@ -379,7 +413,7 @@ def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
 
 
 def write_p(
-    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, scale: Scale, row_max: Float32
+    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, scale: Float32, row_max: Float32
 ) -> Float32:
     """Hands P over part by part, and returns the row's sum. A part is summed once the MMAs no longer wait for it."""
     tP = tmem + TMEM_P + use % S_STAGES * P_STRIDE
@@ -387,7 +421,7 @@ def write_p(
     for part in range(P_PARTS):
         # Waiting first also ends a basic block, which keeps ptxas from delaying the last signal behind this work.
         shared.p.wait_empty(use * P_PARTS + part)
-        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), scale.late, row_max)
+        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), scale, row_max)
         weights = exp2_each(powers)
         tPrP = in_registers(weights.load(), DTYPE)
         fence_after_wait()
@@ -415,7 +449,7 @@ def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
             fence_after_wait()
             tO = tmem + TMEM_O
             if step == tile.steps - 1:
-                write_o(mO, tile, tile.first_row, tO, factor)
+                write_o(mO, work.place(tile, tile.first_row + tile_row()), tile.v_slice, tO, factor)
             elif cute.arch.vote_any_sync(factor != 1.0):
                 rescale_o(tO, factor)
             fence_before_signal()
@@ -434,19 +468,19 @@ def rescale_o(tO: cute.Pointer, factor: Float32) -> None:
 
 
 @cute.jit
-def write_o(mO: cute.Tensor, tile: Tile, first_row: Int32, tO: cute.Pointer, factor: Float32) -> None:
+def write_o(mO: cute.Tensor, place: Place, v_slice: Int32, tO: cute.Pointer, factor: Float32) -> None:
     """Straight from registers: SMEM has no room to pass O through."""
-    row = first_row + tile_row()
-    gO = mO[tile.batch, row, tile.head, None]
+    gO = mO[place.batch, place.token, place.head, None]
     for column in cutlass.range(0, O_COLUMNS, 32, unroll=1):
         tOrO = load_columns(tO + column, 32)
         wait_tmem_loads()
-        if row < mO.shape[1]:
-            store_within_row(scaled(tOrO, factor, DTYPE), gO, tile.v_slice * O_COLUMNS + column)
+        if place.exists:
+            store_within_row(scaled(tOrO, factor, DTYPE), gO, v_slice * O_COLUMNS + column)
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`. Q, K, V and O are (batch, seq, heads, dim); the rest (batch, heads, seq)."""
+    """Pass an instance to `cute.compile`. Q, K, V and O are (batch, seq, heads, dim), and O's statistics lack dim and
+    have heads before seq. No extent may be 0."""
 
     @cute.jit
     def __call__(
@@ -461,9 +495,12 @@ class FmhaKernel:
         stream: cuda.CUstream,
     ) -> None:
         work = divide_work(mQ, mK, sm_count)
-        q, k, v = loader(mQ, 128, 64), loader(mK, TILE_KV, 64), loader(mV, PART_KEYS, 64)
         outputs = Outputs(mO, mLSE)
-        self.kernel(work, q, k, v, outputs, split_scale(scale)).launch(
+        scale = split_scale(Float32(scale))
+        q = tile_loader(mQ, 128)
+        k = tile_loader(mK, TILE_KV)
+        v = tile_loader(mV, PART_KEYS)
+        self.kernel(work, q, k, v, outputs, scale).launch(
             grid=(work.order.workers, 1, 1),
             block=(THREADS, 1, 1),
             smem=SMEM_BYTES,
@@ -472,7 +509,15 @@ class FmhaKernel:
         )
 
     @cute.kernel
-    def kernel(self, work: Work, q: Loader, k: Loader, v: Loader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(
+        self,
+        work: Work,
+        q: TileLoader,
+        k: TileLoader,
+        v: TileLoader,
+        outputs: Outputs,
+        scale: Scale,
+    ) -> None:
         shared = shared_storage()
         warp_index = cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
@@ -549,6 +594,49 @@ def smem_at(offset: int) -> cute.Pointer:
     return cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024) + offset
 
 
+class Box(NamedTuple):
+    """Where a tile starts, in a tensor whose sequences fill it."""
+
+    row: Int32
+    head: Int32
+    batch: Int32
+
+
+def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
+    """A tensor map that moves one block of 64 columns at a time."""
+    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+
+
+def block_pairs(
+    atom: cute.CopyAtom, tile: cute.Tensor, plane: cute.Tensor, corner: tuple, rows: int, at: Int32 = 0, ctas: int = 1
+) -> list[tuple[cute.Tensor, cute.Tensor]]:
+    """The SMEM and global side of each copy between `plane` from `corner` and `rows` rows of `tile` from row `at`."""
+    rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
+    pairs = []
+    for column in range(0, cute.size(tile, mode=[1]), 64):
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
+        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
+        sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
+        pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
+    return pairs
+
+
+class TileLoader(NamedTuple):
+    atom: cute.CopyAtom
+    tensor: cute.Tensor
+
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Box, column: Int32 = 0) -> None:
+        tile, plane = tiles[None, None, channel.slot(use)], self.tensor[None, None, where.head, where.batch]
+        expect_tile(channel, use, tiles)
+        for smem, gmem in block_pairs(self.atom, tile, plane, (where.row, column), cute.size(tile, mode=[0])):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+
+
+def tile_loader(tensor: cute.Tensor, rows: int) -> TileLoader:
+    return TileLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor), rows))
+
+
 class FoldedOrder(NamedTuple):
     """Tiles whose cost rises along a head, as under a causal mask.
 
@@ -603,6 +691,21 @@ def folded_order(q_tiles: Int32, heads: Int32, max_workers: Int32) -> FoldedOrde
 
 def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
+
+
+class Place(NamedTuple):
+    """Where a row of a tile belongs in the output, if anywhere."""
+
+    exists: Boolean
+    batch: Int32
+    token: Int32
+    head: Int32
+
+
+def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
+    """`length` elements that move as one vector."""
+    address, align = (row.iterator + start).toint(), length * row.element_type.width // 8
+    return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
 LOG2_E = 1.4426950408889634
@@ -749,31 +852,12 @@ def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
 
 
 @cute.jit
-def load_tile(source: Loader, channel: Channel, use: Uint32, tiles: cute.Tensor, at: tuple[Int32, ...]) -> None:
-    """The tile at (row, column, head, batch), its row and column counted in tiles, goes into the channel's slot.
-
-    It takes one copy for every 64 columns. Unrolled, those would need more uniform registers than there are.
-    """
-    row, column, head, batch = at
-    block = (cute.size(tiles, mode=[0]), 64)
-    sBlocks = cute.local_tile(tiles[None, None, channel.slot(use)], block, (0, None))
-    gBlocks = cute.local_tile(source.tensor[None, None, head, batch], block, (row, None))
-    modes = cute.group_modes(sBlocks, 0, 2), cute.group_modes(gBlocks, 0, 2)
-    smem, gmem = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *modes)
-    expect_tile(channel, use, tiles)
-    blocks = cute.size(smem, mode=[1])
-    for i in cutlass.range(blocks, unroll=1):
-        cute.copy(source.atom, gmem[None, column * blocks + i], smem[None, i], tma_bar_ptr=channel.full(use))
-
-
-@cute.jit
 def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> None:
     """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as the row goes."""
     length = 128 // values.element_type.width
     for i in cutlass.range_constexpr(cute.size(values) // length):
         if first + i * length < cute.size(row):
-            start = (row.iterator + (first + i * length)).align(16)
-            cute.autovec_copy(cute.local_tile(values, (length,), (i,)), cute.make_tensor(start, length))
+            aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
 
 
 def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
@@ -851,40 +935,6 @@ def transposed(tiles: cute.Tensor) -> cute.Tensor:
 def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     """(batch, seq, head, dim) as (seq, dim, head, batch)."""
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
-
-
-def tiles_of(tensor: cute.Tensor, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-    """A ring's slots, and a head cut into tiles of that shape, as `tma_partition` takes them."""
-    gmem = cute.zipped_divide(tensor[None, None, head, batch], cute.product_each(tiles.shape[:2]))
-    return cute.group_modes(tiles, 0, 2), gmem
-
-
-class Loader(NamedTuple):
-    """Loads tiles of one tensor. What lies past its last row or column arrives as zeros.
-
-    A tile's index counts down the rows of a head. Where a tile is narrower than the head, it is (row, column).
-    """
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-
-    def partition(self, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *tiles_of(self.tensor, tiles, head, batch))
-
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, index: Int32, head: Int32, batch: Int32) -> None:
-        """A tile goes into the channel's slot as soon as that is empty."""
-        smem, gmem = self.partition(tiles, head, batch)
-        expect_tile(channel, use, tiles)
-        cute.copy(self.atom, gmem[None, grid_index(index)], smem[None, channel.slot(use)], tma_bar_ptr=channel.full(use))
-
-
-def loader(tensor: cute.Tensor, rows: int, columns: int) -> Loader:
-    operation, tile = cpasync.CopyBulkTensorTileG2SOp(), tile_layout(rows, columns)
-    return Loader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile, (rows, columns)))
-
-
-def grid_index(index: Int32 | tuple[Int32, Int32]) -> tuple[Int32, Int32]:
-    return index if isinstance(index, tuple) else (index, 0)
 
 
 def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:

@@ -1,32 +1,14 @@
-"""The copies of the Blackwell kernels: parts of tiles in, and rows that threads hold out."""
+"""Stores of rows that each lie in the registers of one thread, as Blackwell's do."""
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Uint32
+from cutlass import Int32
 from cutlass.cute.nvgpu import cpasync
 
-from .channel import Channel
-from .tma import Loader, expect_tile, rows_first, tile_layout
-
-
-@cute.jit
-def load_tile(source: Loader, channel: Channel, use: Uint32, tiles: cute.Tensor, at: tuple[Int32, ...]) -> None:
-    """The tile at (row, column, head, batch), its row and column counted in tiles, goes into the channel's slot.
-
-    It takes one copy for every 64 columns. Unrolled, those would need more uniform registers than there are.
-    """
-    row, column, head, batch = at
-    block = (cute.size(tiles, mode=[0]), 64)
-    sBlocks = cute.local_tile(tiles[None, None, channel.slot(use)], block, (0, None))
-    gBlocks = cute.local_tile(source.tensor[None, None, head, batch], block, (row, None))
-    modes = cute.group_modes(sBlocks, 0, 2), cute.group_modes(gBlocks, 0, 2)
-    smem, gmem = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *modes)
-    expect_tile(channel, use, tiles)
-    blocks = cute.size(smem, mode=[1])
-    for i in cutlass.range(blocks, unroll=1):
-        cute.copy(source.atom, gmem[None, column * blocks + i], smem[None, i], tma_bar_ptr=channel.full(use))
+from .rows import aligned_piece
+from .tma import rows_first, tile_layout
 
 
 def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
@@ -40,8 +22,7 @@ def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> Non
     length = 128 // values.element_type.width
     for i in cutlass.range_constexpr(cute.size(values) // length):
         if first + i * length < cute.size(row):
-            start = (row.iterator + (first + i * length)).align(16)
-            cute.autovec_copy(cute.local_tile(values, (length,), (i,)), cute.make_tensor(start, length))
+            aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
 
 
 class BlockStorer(NamedTuple):

@@ -19,6 +19,13 @@ def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
     return result
 
 
+def counting_up(count: int) -> cute.TensorSSA:
+    numbers = cute.make_rmem_tensor(count, Int32)
+    for i in range(count):
+        numbers[i] = i
+    return numbers.load()
+
+
 def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
     return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
 

@@ -1,12 +1,9 @@
 """Tiles in SMEM, and the TMA copies that fill them."""
 
-from typing import NamedTuple
 
 import cuda.bindings.driver as cuda  # noqa: F401  (templates name the stream type)
-import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
-from cutlass.cute.nvgpu import cpasync
 
 from .channel import Channel, smem_at
 
@@ -36,40 +33,6 @@ def transposed(tiles: cute.Tensor) -> cute.Tensor:
 def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     """(batch, seq, head, dim) as (seq, dim, head, batch)."""
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
-
-
-def tiles_of(tensor: cute.Tensor, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-    """A ring's slots, and a head cut into tiles of that shape, as `tma_partition` takes them."""
-    gmem = cute.zipped_divide(tensor[None, None, head, batch], cute.product_each(tiles.shape[:2]))
-    return cute.group_modes(tiles, 0, 2), gmem
-
-
-class Loader(NamedTuple):
-    """Loads tiles of one tensor. What lies past its last row or column arrives as zeros.
-
-    A tile's index counts down the rows of a head. Where a tile is narrower than the head, it is (row, column).
-    """
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-
-    def partition(self, tiles: cute.Tensor, head: Int32, batch: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *tiles_of(self.tensor, tiles, head, batch))
-
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, index: Int32, head: Int32, batch: Int32) -> None:
-        """A tile goes into the channel's slot as soon as that is empty."""
-        smem, gmem = self.partition(tiles, head, batch)
-        expect_tile(channel, use, tiles)
-        cute.copy(self.atom, gmem[None, grid_index(index)], smem[None, channel.slot(use)], tma_bar_ptr=channel.full(use))
-
-
-def loader(tensor: cute.Tensor, rows: int, columns: int) -> Loader:
-    operation, tile = cpasync.CopyBulkTensorTileG2SOp(), tile_layout(rows, columns)
-    return Loader(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), tile, (rows, columns)))
-
-
-def grid_index(index: Int32 | tuple[Int32, Int32]) -> tuple[Int32, Int32]:
-    return index if isinstance(index, tuple) else (index, 0)
 
 
 def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:

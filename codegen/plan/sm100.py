@@ -44,6 +44,11 @@ class Sm100Plan(Plan):
         return self.tile_kv // P_PARTS
 
     @property
+    def splits_pages(self) -> bool:
+        """Whether a part of V has fewer keys than one copy from a paged cache would move."""
+        return self.ring.in_parts and (self.attention.page or 0) > self.part_keys
+
+    @property
     def polynomial_pairs(self) -> int:
         return round(self.polynomial_exp2 * _POLYNOMIAL_STEPS)
 
@@ -74,16 +79,6 @@ def plan_sm100(spec: Spec) -> Sm100Plan:
 def _check_fixed_choices(spec: Spec) -> None:
     choose(("operands", "q"), spec.operands.q, ["smem"], _ON_ARCH)
     choose(("schedule", "cluster"), spec.schedule.cluster, [1], _ON_ARCH)
-    for key, asked in {
-        ("softmax", "sink"): spec.softmax.sink,
-        ("softmax", "softcap"): spec.softmax.softcap,
-        ("softmax", "score"): spec.softmax.score,
-        ("batch",): spec.batch == "varlen",
-        ("cache",): spec.cache != "dense",
-        ("decode",): spec.decode,
-    }.items():
-        if asked:
-            raise Refusal(key, f"sm_100a kernels do not have `{'.'.join(key)}`")
     if spec.operands.p == "smem":
         refuse_if_set(("tmem", "p"), spec.tmem.regions.get("p"), "P is in SMEM")
     for name, size in spec.head_dim:
@@ -105,6 +100,8 @@ def _team_counts(spec: Spec, attention: Attention, o_columns: int) -> list[int]:
     """Two Q tiles hide each other's softmax, if both have room for an O and the ring keeps room to load ahead."""
     if spec.tiler.q is not None:
         return [choose(("tiler", "q"), spec.tiler.q, [2 * ROWS, ROWS], _ON_ARCH)[0] // ROWS]
+    if attention.decode:  # seldom has the rows to fill even one
+        return [1]
     return [2, 1] if o_columns <= 128 and attention.padded_qk <= 192 else [1]
 
 

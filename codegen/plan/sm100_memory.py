@@ -139,7 +139,7 @@ def _fewest_stages(asked: int | None, shape: Shape, ring: Ring) -> int:
 
 
 def _staging_widths(shape: Shape) -> list[int]:
-    if not shape.attention.normalize:
+    if not shape.attention.tiled_output:
         return []
     return [columns for columns in (2 * SWIZZLE_COLUMNS, SWIZZLE_COLUMNS) if shape.o_columns % columns == 0]
 

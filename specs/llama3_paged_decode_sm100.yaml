@@ -1,0 +1,7 @@
+# Llama 3 decoding from a paged cache, with the query heads of a group in one tile and the keys split across CTAs.
+arch: sm_100a
+dtype: bf16
+head_dim: 128
+mask: causal
+cache: paged
+decode: true
