@@ -11,6 +11,7 @@ from pathlib import Path
 import pydantic
 
 from benchmarks import report
+from benchmarks.features import STUDIES
 from benchmarks.grid import ROWS
 from benchmarks.results import Results
 from fmhagen import KernelError, SpecError
@@ -23,11 +24,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("step", nargs="?", choices=STEPS)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     parser.add_argument("--results", type=Path, help="default: FOLDER/results.json; the report goes beside it")
-    parser.add_argument("--only", action="append", metavar="TEXT", help="only rows with this in their label")
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="TEXT",
+        help="only shapes with this in their label, and studies that start with it",
+    )
     args = parser.parse_args(argv)
-    rows = [row for row in ROWS if not args.only or any(text in row.label for text in args.only)]
-    if not rows:
-        parser.error(f"no row matches; the rows are {'; '.join(row.label for row in ROWS)}")
+    texts = tuple(args.only or [""])
+    rows = [row for row in ROWS if any(text in row.label for text in texts)]
+    studies = [study for study in STUDIES if study.label.startswith(texts)]
+    if not rows and not studies:
+        labels = [row.label for row in ROWS] + [study.label for study in STUDIES]
+        parser.error(f"no row matches; the rows are {'; '.join(labels)}")
     steps = [args.step] if args.step else STEPS
     results_path = args.results or args.folder / "results.json"
 
@@ -36,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "prepare" in steps or "run" in steps:
             from benchmarks import measure  # imports torch
         if "prepare" in steps:
-            measure.prepare(rows, args.folder)
+            measure.prepare(rows, studies, args.folder)
         if "run" in steps:
-            right = measure.run(rows, args.folder, results_path)
+            right = measure.run(rows, studies, args.folder, results_path)
         if "report" in steps:
             _report(results_path)
     except (KernelError, SpecError, OSError, pydantic.ValidationError) as error:
@@ -51,7 +60,8 @@ def _report(results_path: Path) -> None:
     results = Results.model_validate_json(results_path.read_bytes())
     text = report.markdown(results)
     results_path.with_suffix(".md").write_text(text)
-    report.chart(results, results_path.with_suffix(".svg"))
+    if results.rows:
+        report.chart(results, results_path.with_suffix(".svg"))
     print(text, end="")
 
 

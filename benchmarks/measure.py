@@ -1,6 +1,7 @@
 """The steps that compile and time. `prepare` needs no GPU, and `run` needs no DSL."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -8,10 +9,11 @@ from torch.nn.attention import SDPBackend
 
 import fmhagen
 from benchmarks import peers
+from benchmarks.features import COPY, Study
 from benchmarks.grid import CUDNN, GEMM, OURS, Row
-from benchmarks.results import Measurement, Results
+from benchmarks.results import Measurement, Results, Timing
 from fmhagen.bench import timing
-from fmhagen.bench.workload import Attention, Workload, ours, sdpa
+from fmhagen.bench.workload import Attention, Workload, ours, sdpa, torch_backends
 from fmhagen.cli.compile import compile_all
 from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.errors import KernelError
@@ -22,44 +24,57 @@ from fmhagen.verify.inputs import Inputs
 GEMM_SIZE = 8192
 GEMM_FLOPS = 2 * GEMM_SIZE**3
 ROWS_PER_GEMM = 8
+COPY_BYTES = 2**30
+GPU = torch.device("cuda")
 
 
-def prepare(rows: Sequence[Row], folder: Path) -> None:
-    specs = {_spec_path(folder, row): row.spec for row in rows}
-    for path, text in specs.items():
+def prepare(rows: Sequence[Row], studies: Sequence[Study], folder: Path) -> None:
+    specs = _specs(rows, studies, folder)
+    for text, path in specs.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    if not compile_all([target_of(path) for path in specs], Bundle(folder / "bundle")):
+    if not compile_all([target_of(path) for path in specs.values()], Bundle(folder / "bundle")):
         raise KernelError("some of our kernels did not compile")
     peers.prepare(rows, folder / "peers")
 
 
-def run(rows: Sequence[Row], folder: Path, results_path: Path) -> bool:
-    """Time every row, saving the results after each. Returns whether every contender was right."""
-    if missing := [row.label for row in rows if not _spec_path(folder, row).exists()]:
-        raise KernelError(f"{folder} has no kernel for {missing[0]}: run the prepare step")
-    kernels = {spec: fmhagen.load(spec, folder / "bundle") for spec in {_spec_path(folder, row) for row in rows}}
-    a, b = torch.randn((2, GEMM_SIZE, GEMM_SIZE), dtype=torch.bfloat16, device="cuda")
-    gemm = {GEMM: lambda: a @ b}
+def run(rows: Sequence[Row], studies: Sequence[Study], folder: Path, results_path: Path) -> bool:
+    """Time everything, saving the results after each step. Returns whether every contender was right."""
+    specs = _specs(rows, studies, folder)
+    if missing := [path for path in specs.values() if not path.exists()]:
+        raise KernelError(f"there is no {missing[0]}: run the prepare step")
+    kernels = {text: fmhagen.load(path, folder / "bundle") for text, path in specs.items()}
     results = Results(gpu=torch.cuda.get_device_name(), versions=_versions(folder), gemm_tflops=[], rows={})
+    right = True
+    # The studies go first, as the last row leaves the card hot.
+    for steps in (_run_studies(studies, kernels, results), _run_rows(rows, kernels, results, folder)):
+        for summary, misses in steps:
+            results_path.write_text(results.model_dump_json(indent=2) + "\n")
+            print(summary, *(f"\n  {name} is wrong: {found[0]}" for name, found in misses.items()), flush=True)
+            right &= not misses
+    return right
+
+
+Progress = Iterator[tuple[str, dict[str, list[str]]]]
+
+
+def _run_rows(rows: Sequence[Row], kernels: dict[str, Kernel], results: Results, folder: Path) -> Progress:
+    a, b = torch.randn((2, GEMM_SIZE, GEMM_SIZE), dtype=torch.bfloat16, device=GPU)
+    gemm: dict[str, timing.Contender] = {GEMM: lambda: a @ b}
     for index, row in enumerate(rows):
         if index % ROWS_PER_GEMM == 0:
             results.gemm_tflops.append(GEMM_FLOPS / timing.compare(gemm)[GEMM] / 1e12)
         # The GEMM takes turns with a row where it is the only yardstick, or where the card's state is not the usual.
         yardstick = gemm if row.sustained or not row.peers else {}
-        results.rows[row.label] = measured = _measure(row, kernels[_spec_path(folder, row)], folder, dict(yardstick))
-        results_path.write_text(results.model_dump_json(indent=2) + "\n")
+        results.rows[row.label] = measured = _measure_row(row, kernels[row.spec], folder, yardstick)
         speeds = ", ".join(f"{name} {speed:.0f}" for name, speed in measured.tflops.items())
         ratio = f", ratio {measured.ratio:.3f}" if measured.ratio else ""
-        print(f"{row.label}: {speeds}{ratio}, {results.share_of_gemm(row.label):.2f} of the GEMM", flush=True)
-        for name, misses in measured.misses.items():
-            print(f"  {name} is wrong: {misses[0]}")
-    return not any(measured.misses for measured in results.rows.values())
+        yield f"{row.label}: {speeds}{ratio}, {results.share_of_gemm(row.label):.2f} of the GEMM", measured.misses
 
 
-def _measure(row: Row, kernel: Kernel, folder: Path, yardstick: dict[str, timing.Contender]) -> Measurement:
+def _measure_row(row: Row, kernel: Kernel, folder: Path, yardstick: dict[str, timing.Contender]) -> Measurement:
     workload = Workload(kernel.interface, row.seq, row.batch, row.heads_q, row.heads_kv)
-    inputs = workload.inputs(torch.device("cuda"))
+    inputs = workload.inputs(GPU)
     contenders = {OURS: ours(kernel, inputs)} | {name: _peer(name, row, workload, inputs, folder) for name in row.peers}
     check = workload.checker(inputs)
     misses = {name: found for name, contender in contenders.items() if (found := check(contender))}
@@ -76,8 +91,39 @@ def _peer(name: str, row: Row, workload: Workload, inputs: Inputs, folder: Path)
     raise KernelError(f"torch's cuDNN backend refuses {row.label}")
 
 
-def _spec_path(folder: Path, row: Row) -> Path:
-    return folder / "specs" / f"{row.kernel}.yaml"
+def _run_studies(studies: Sequence[Study], kernels: dict[str, Kernel], results: Results) -> Progress:
+    for study in studies:
+        results.studies[study.label] = timings = _measure_study(study, kernels)
+        figures = ", ".join(f"{name} {t.seconds * 1e6:.1f} us ({t.rate:.3g})" for name, t in timings.items())
+        yield f"{study.label}: {figures}", {name: t.misses for name, t in timings.items() if t.misses}
+
+
+def _measure_study(study: Study, kernels: dict[str, Kernel]) -> dict[str, Timing]:
+    contenders: dict[str, timing.Contender] = {}
+    work: dict[str, float] = {}
+    misses: dict[str, list[str]] = {}
+    for name, variant in study.variants.items():
+        kernel = kernels[study.spec(name)]
+        workload = Workload(kernel.interface, study.seq, study.batch, *study.heads, variant.ragged)
+        inputs = workload.inputs(GPU)
+        check = workload.checker(inputs)
+        others = torch_backends(kernel.interface, inputs) if study.decode and not contenders else {}
+        for entrant, call in ({name: ours(kernel, inputs)} | others).items():
+            contenders[entrant], misses[entrant] = call, check(call)
+            work[entrant] = workload.cache_bytes if study.decode else workload.flops
+    if study.decode:
+        source, copy = torch.randn((2, COPY_BYTES // 4), device=GPU)
+        contenders[COPY], misses[COPY], work[COPY] = lambda: copy.copy_(source), [], 2 * COPY_BYTES
+    seconds = timing.compare(contenders, timing.DECODE if study.decode else timing.BURSTS)
+    return {name: Timing(seconds=taken, work=work[name], misses=misses[name]) for name, taken in seconds.items()}
+
+
+def _specs(rows: Sequence[Row], studies: Sequence[Study], folder: Path) -> dict[str, Path]:
+    """Where the text of each spec goes."""
+    texts = {study.spec(variant): study.head_dim for study in studies for variant in study.variants}
+    names = {text: f"d{head_dim}_{hashlib.sha256(text.encode()).hexdigest()[:6]}" for text, head_dim in texts.items()}
+    names |= {row.spec: row.kernel for row in rows}
+    return {text: folder / "specs" / f"{name}.yaml" for text, name in names.items()}
 
 
 def _versions(folder: Path) -> dict[str, str]:

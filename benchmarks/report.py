@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.features import COPY, STUDIES
 from benchmarks.grid import CUDNN, EXTRAS, FA4, FFPA, GRID, HEAD_DIMS, OURS, Row
-from benchmarks.results import Results
+from benchmarks.results import Results, Timing
 
 COLOURS = {OURS: "#0072b2", FA4: "#e69f00", CUDNN: "#009e73", FFPA: "#cc79a7"}  # told apart with colour blindness too
 GROUPS = {
@@ -16,8 +17,8 @@ GROUPS = {
 
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    gemm = statistics.median(results.gemm_tflops)
-    lines = [f"TFLOP/s on an {results.gpu}, where a cuBLAS GEMM gave {gemm:.0f}. {versions}.", ""]
+    gemm = f", where a cuBLAS GEMM gave {statistics.median(results.gemm_tflops):.0f}" if results.gemm_tflops else ""
+    lines = [f"TFLOP/s on an {results.gpu}{gemm}. {versions}.", ""]
     for title, rows in GROUPS.items():
         ratios = [ratio for row in _measured(results, rows) if (ratio := results.rows[row.label].ratio)]
         if ratios:
@@ -25,6 +26,9 @@ def markdown(results: Results) -> str:
             lines.append(f"- {title}: {summary}, over {len(ratios)} of {len(rows)} shapes.")
     for rows in (*GROUPS.values(), EXTRAS):
         lines += _table(results, _measured(results, rows))
+    studies = [study for study in STUDIES if study.label in results.studies]
+    lines += _markdown_table([_cost(s.label, results.studies[s.label]) for s in studies if not s.decode])
+    lines += _markdown_table([_decode(s.label, results.studies[s.label]) for s in studies if s.decode])
     return "\n".join(lines) + "\n"
 
 
@@ -61,16 +65,56 @@ def _measured(results: Results, rows: Sequence[Row]) -> list[Row]:
 
 
 def _table(results: Results, rows: Sequence[Row]) -> list[str]:
+    names = [OURS, *dict.fromkeys(peer for row in rows for peer in row.peers)]
+
+    def cells(row: Row) -> dict[str, str]:
+        measured = results.rows[row.label]
+        speeds = {name: _flagged(f"{speed:.0f}", name in measured.misses) for name, speed in measured.tflops.items()}
+        return {
+            "Shape": row.label,
+            **{name: speeds.get(name, "") for name in names},
+            "Ratio": f"{measured.ratio:.2f}" if measured.ratio else "",
+            "Share of GEMM": f"{results.share_of_gemm(row.label):.2f}",
+        }
+
+    return _markdown_table([cells(row) for row in rows])
+
+
+def _cost(label: str, timings: dict[str, Timing]) -> dict[str, str]:
+    feature, plain = timings["with"], timings["without"]
+    return {
+        "Feature": label,
+        "With": _flagged(f"{feature.rate:.0f}", bool(feature.misses)),
+        "Without": _flagged(f"{plain.rate:.0f}", bool(plain.misses)),
+        "Ratio of rates": f"{feature.rate / plain.rate:.3f}",
+        "Ratio of times": f"{feature.seconds / plain.seconds:.3f}",
+    }
+
+
+def _decode(label: str, timings: dict[str, Timing]) -> dict[str, str]:
+    rates = {name: _flagged(f"{timing.rate:.2f}", bool(timing.misses)) for name, timing in timings.items()}
+    backends = dict(timings)
+    padded, paged, copy = (backends.pop(name) for name in ("padded", "pages of 16", COPY))
+    best = max(backends, key=lambda name: backends[name].rate, default=None)
+    return {
+        "Decode, TB/s": label.removeprefix("decode, "),
+        "Cache, MB": f"{padded.work / 1e6:.0f}",
+        OURS: rates["padded"],
+        "Best of torch": f"{rates[best]} ({best})" if best else "all refuse",
+        "Ratio": f"{padded.rate / backends[best].rate:.2f}" if best else "",
+        "Copy": rates[COPY],
+        "Share of copy": f"{padded.rate / copy.rate:.2f}",
+        "Pages of 16": rates["pages of 16"],
+        "Their cost": f"{paged.seconds / padded.seconds - 1:+.1%}",
+    }
+
+
+def _flagged(figure: str, wrong: bool) -> str:
+    return f"{figure} (wrong)" if wrong else figure
+
+
+def _markdown_table(rows: Sequence[dict[str, str]]) -> list[str]:
     if not rows:
         return []
-    names = [OURS, *dict.fromkeys(peer for row in rows for peer in row.peers)]
-    table = [["Shape", *names, "Ratio", "Share of GEMM"], ["---", *["--:"] * (len(names) + 2)]]
-    for row in rows:
-        measured = results.rows[row.label]
-        speeds = {
-            name: f"{speed:.0f}" + " (wrong)" * (name in measured.misses) for name, speed in measured.tflops.items()
-        }
-        ratio = f"{measured.ratio:.2f}" if measured.ratio else ""
-        share = f"{results.share_of_gemm(row.label):.2f}"
-        table.append([row.label, *(speeds.get(name, "") for name in names), ratio, share])
+    table = [list(rows[0]), ["---", *["--:"] * (len(rows[0]) - 1)], *(list(row.values()) for row in rows)]
     return ["", *(f"| {' | '.join(cells)} |" for cells in table)]

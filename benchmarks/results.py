@@ -19,12 +19,26 @@ class Measurement(pydantic.BaseModel):
         return self.tflops[OURS] / max(peers) if peers else None
 
 
+class Timing(pydantic.BaseModel):
+    """One contender of a study."""
+
+    seconds: float
+    work: float  # floating-point operations, or bytes for decode
+    misses: list[str]
+
+    @property
+    def rate(self) -> float:
+        """TFLOP/s or TB/s."""
+        return self.work / self.seconds / 1e12
+
+
 class Results(pydantic.BaseModel):
     format: Literal[1] = 1
     gpu: str
     versions: dict[str, str]
     gemm_tflops: list[float]  # timed now and then between the rows
     rows: dict[str, Measurement]  # by label
+    studies: dict[str, dict[str, Timing]] = {}  # by label, then by contender
 
     def share_of_gemm(self, label: str) -> float:
         """Against the GEMM that took turns with this row if there was one, and otherwise the run's median."""

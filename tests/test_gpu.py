@@ -5,6 +5,7 @@ import re
 
 import programs
 import pytest
+import sweep
 import torch
 
 import fmhagen
@@ -26,11 +27,20 @@ def random(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
 
 
+def verify(spec, arch):
+    if arch == "sm_100a" and module_of(spec).interface.arch == "sm_90a":
+        pytest.skip("a Hopper kernel needs a Hopper GPU")
+    return main(["verify", spec, *["--emulate"] * (arch == "sm_90a")])
+
+
 @pytest.mark.parametrize("name", shipped_specs())
 def test_shipped_kernel_passes_verify(name, arch):
-    if arch == "sm_100a" and module_of(name).interface.arch == "sm_90a":
-        pytest.skip("a Hopper kernel needs a Hopper GPU")
-    assert main(["verify", name, *["--emulate"] * (arch == "sm_90a")]) == 0
+    assert verify(name, arch) == 0
+
+
+@pytest.mark.parametrize("name", sweep.specs())
+def test_sweep_kernel_passes_verify(name, arch, tmp_path):
+    assert verify(str(sweep.write(name, tmp_path)), arch) == 0
 
 
 def test_compiler_canary(arch, tmp_path):

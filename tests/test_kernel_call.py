@@ -4,12 +4,14 @@ import math
 
 import pytest
 import torch
-from fakes import CAUSAL, NO_LSE, PARTIAL, V_IS_K, TorchAttention
+from fakes import ALIBI, CAUSAL, NO_LSE, PAGED, PARTIAL, V_IS_K, VARLEN, TorchAttention, interface, taking
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fmhagen
 from fmhagen.runtime import tensors
+from fmhagen.runtime.module import Mask
+from fmhagen.runtime.splits import automatic_splits
 from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import attention
 
@@ -33,6 +35,9 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
         ({"v": V[:, :6]}, ValueError, r"v has shape \(2, 6, 2, 16\), and must be \(2, 7, 2, 16\)"),
         ({"q": Q[:, :, :3]}, ValueError, "q has 3 heads, which is no multiple of k's 2"),
         ({"k": K[:, :, :0], "v": V[:, :, :0]}, ValueError, "q has 4 heads, which is no multiple of k's 0"),
+        ({"sinks": torch.zeros(4)}, TypeError, "takes no sinks: that needs a spec with `softmax: {sink: true}`"),
+        ({"num_splits": 2}, ValueError, "num_splits needs a spec with `decode: true`"),
+        ({"k": K.to_sparse()}, ValueError, "k is a sparse or nested tensor"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": -1e39}, ValueError, "must be finite in fp32"),
         ({"scale": "0.5"}, TypeError, "scale must be a number, not str"),
@@ -45,10 +50,108 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
     ],
 )
 def test_bad_argument_is_named_before_any_launch(changes, error, message):
-    fake = TorchAttention()
+    assert_refused(TorchAttention(), {"q": Q, "k": K, "v": V}, changes, error, message)
+
+
+def assert_refused(fake, good, changes, error, message):
+    kernel = fake.kernel()
+    kernel(**good)  # what the kernel remembers of a good call must not let a bad one through
     with pytest.raises(error, match=message):
-        fake.kernel()(**{"q": Q, "k": K, "v": V} | changes)
-    assert fake.launches == []
+        kernel(**good | changes)
+    assert len(fake.launches) == 1
+
+
+def integers(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+EVERYTHING = {"score": ALIBI, **taking("sinks", "parameter_slope", "cu_seqlens_q", *PAGED, decode=True)}
+PAGES = random(3, 16, 2, 16)
+PAGED_CALL = {
+    "q": Q[0],
+    "k": PAGES,
+    "v": PAGES,
+    "sinks": torch.zeros(4),
+    "parameters": {"slope": torch.ones(4)},
+    "cu_seqlens_q": integers(0, 2, 5),
+    "seqlens_k": integers(20, 3),
+    "page_table": integers([2, 0], [1, 1]),
+    "num_splits": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"sinks": None, "page_table": None}, TypeError, "also needs sinks and page_table"),
+        ({"parameters": {"slop": torch.ones(4)}}, TypeError, r"takes no parameters\['slop'\]"),
+        ({"parameters": {"slope": 0.5}}, TypeError, r"parameters\['slope'\] must be a torch.Tensor"),
+        ({"parameters": torch.ones(4)}, TypeError, "parameters must be a dict"),
+        ({"sinks": torch.zeros(2)}, ValueError, "one value for each query head"),
+        ({"q": Q}, ValueError, r"must be \(tokens, heads, dim\)"),
+        (
+            {"k": PAGES[:, :8], "v": PAGES[:, :8]},
+            ValueError,
+            "k has pages of 8, and this kernel needs a multiple of 16",
+        ),
+        ({"cu_seqlens_q": integers()}, ValueError, r"must be \(batch \+ 1,\)"),
+        ({"cu_seqlens_k": integers(0, 1, 2)}, TypeError, "takes no cu_seqlens_k"),
+        ({"seqlens_k": integers(20, 3).long()}, ValueError, "seqlens_k is torch.int64"),
+        ({"seqlens_k": integers(20)}, ValueError, r"must be \(2,\) for a batch of 2"),
+        ({"page_table": integers([0, 1])}, ValueError, r"must be \(2, max_pages\)"),
+        ({"page_table": integers([0]).expand(2, 2**27)}, ValueError, r"2\^31 keys"),
+        ({"num_splits": 0}, ValueError, "from 1 to 1024"),
+        ({"num_splits": True}, ValueError, "num_splits is True"),
+        ({"num_splits": [1]}, ValueError, r"num_splits is \[1\]"),
+    ],
+)
+def test_bad_feature_argument_is_named_before_any_launch(changes, error, message):
+    assert_refused(TorchAttention(**EVERYTHING), PAGED_CALL, changes, error, message)
+
+
+def test_shapes_of_a_ragged_decode_call():
+    fake = TorchAttention(**EVERYTHING)
+    out, lse = fake.kernel()(**PAGED_CALL | {"num_splits": 3}, return_lse=True)
+    assert (out.shape, lse.shape) == ((5, 4, 16), (4, 5))
+    shapes = {name: tuple(tensor.shape) for name, tensor in fake.launches[0].items()}
+    assert [shapes[name] for name in ("q", "lse", "order")] == [(1, 5, 4, 16), (1, 4, 5), (3, 2)]
+    assert [shapes[name] for name in ("split_out", "split_max", "split_sum")] == [(3, 5, 4, 16), (3, 4, 5), (3, 4, 5)]
+
+
+def test_ragged_partials_merge():
+    kernel = TorchAttention(**taking(*VARLEN, results=("row_max", "row_sum"))).kernel()
+    part = kernel(Q[0], K[0], V[0], cu_seqlens_q=integers(0, 2, 5), cu_seqlens_k=integers(0, 4, 7))
+    out, lse = fmhagen.merge([part, part])
+    torch.testing.assert_close(out, part.out / part.row_sum.T.unsqueeze(2))
+    torch.testing.assert_close(lse, part.row_max + (2 * part.row_sum).log())
+
+
+@pytest.mark.parametrize(
+    ("batch", "seq_k", "mask", "splits"),
+    [
+        (1, 32768, Mask(), 16),  # 128 tiles fill one wave
+        (32, 8192, Mask(), 1),  # 256 tiles fill two
+        (8, 8192, Mask(), 2),
+        (1, 200, Mask(), 1),  # too few keys to share
+        (1, 32768, Mask(left=1023, right=0), 4),  # the window holds eight tiles
+    ],
+)
+def test_automatic_splits(batch, seq_k, mask, splits):
+    assert automatic_splits(interface(tile_q=64, tile_kv=128, mask=mask), batch, 1, seq_k, 32, 8, 132) == splits
+
+
+def test_automatic_splits_count_the_keys_of_all_pages():
+    fake = TorchAttention(**EVERYTHING)
+    fake.kernel()(**PAGED_CALL | {"num_splits": None, "page_table": torch.zeros(2, 64, dtype=torch.int32)})
+    assert len(fake.launches[0]["split_out"]) == 16  # two tiles of 32 keys each
+
+
+def test_grad_mode_is_checked_on_every_call():
+    kernel, q = TorchAttention().kernel(), Q.clone().requires_grad_()
+    with torch.no_grad():
+        kernel(q, K, V)
+    with pytest.raises(ValueError, match="q requires grad"):
+        kernel(q, K, V)
 
 
 def test_out_may_touch_an_input_but_not_reach_into_it():
