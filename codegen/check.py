@@ -1,86 +1,57 @@
 """From a document to its plan, or to an error that says where, why and what would work."""
 
 import copy
-import difflib
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
 
 from .document import Document
-from .errors import Fix, Key, Refusal, SpecError
+from .errors import Fix, Key, Problem, Refusal, report
 from .plan import make_plan
 from .plan.model import Plan
 from .spec import Spec
+from .wording import close_key, problems_of
+
+Values = dict[str, Any]
+
+# Keys that mean something only together.
+_SCORE_KEYS = ("score", "parameters")
+_ABSENT = object()
 
 
 def plan_document(document: Document) -> Plan:
+    """The planner speaks only once the spelling is right: what it would say before might follow from a typo."""
+    values, problems = values_of(document), list(document.problems)
     try:
-        return make_plan(Spec.model_validate(document.values))
+        spec = Spec.model_validate(values)
+        if not problems:
+            return make_plan(spec)
     except ValidationError as error:
-        messages = dict.fromkeys(_describe(document, details) for details in error.errors())
-        raise SpecError("\n".join(messages)) from None
+        problems += problems_of(document, error.errors())
     except Refusal as refusal:
-        notes = [*refusal.notes, *_offer(document, refusal)]
-        message = document.diagnostic(refusal.key, refusal.message, refusal.label, notes, refusal.offset)
-        raise SpecError(message) from None
+        problems += _refusal_problems(document, values, refusal)
+    raise report(document.path, document.text, problems)
 
 
-def _describe(document: Document, details: ErrorDetails) -> str:
-    key = tuple(map(str, details["loc"]))
-    if details["type"] == "missing":
-        return document.diagnostic(key, f"`{'.'.join(key)}` is required")
-    if details["type"] == "extra_forbidden":
-        known = _keys_beside(key)
-        close = difflib.get_close_matches(key[-1], known, n=1)
-        label = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(known)}"
-        return document.diagnostic(key, f"unknown key `{'.'.join(key)}`", label)
-    if key and key not in document.positions:  # a shorthand, such as one head_dim for both
-        key = key[:-1]
-    wanted = "should be a mapping of keys to values" if details["type"] == "model_type" else details["msg"]
-    subject = f"`{'.'.join(key)}`" if key else "a spec"
-    return document.diagnostic(key, f"{subject} {wanted.removeprefix('Input ').removeprefix('Value error, ')}")
+def values_of(document: Document) -> Any:
+    """The document's values, less any top-level key that is there only to hold an anchor for the others."""
+    if not isinstance(document.values, dict):
+        return document.values
+    holders = {key[0] for key in document.aliased if len(key) == 1 and not close_key(key)}
+    return {name: value for name, value in document.values.items() if name not in holders}
 
 
-def _keys_beside(key: Key) -> list[str]:
-    section: type[BaseModel] = Spec
-    for name in key[:-1]:
-        annotation: Any = section.model_fields[name].annotation
-        section = (get_args(annotation) or [annotation])[0]
-    return list(section.model_fields)
+def try_plan(values: Values) -> Plan | None:
+    try:
+        return make_plan(Spec.model_validate(values))
+    except (Refusal, ValidationError):
+        return None
 
 
-def _offer(document: Document, refusal: Refusal) -> list[str]:
-    """The lines that list the refusal's fixes: those that work, one for each setting."""
-    offers = list(_working_fixes(document, refusal))
-    if not offers:
-        return []
-    width = max(len(edit) for edit, _ in offers)
-    heading = "any one of these fits:" if len(offers) > 1 else "this fits:"
-    return [heading, *(f"  {edit:<{width}}    {measure}".rstrip() for edit, measure in offers)]
-
-
-def _working_fixes(document: Document, refusal: Refusal) -> Iterator[tuple[str, str]]:
-    offered = set()
-    for fix in refusal.fixes:
-        setting = (fix.key, *fix.changes)
-        if setting in offered:
-            continue
-        values, edit = apply_fix(document.values, fix)
-        try:
-            plan = make_plan(Spec.model_validate(values))
-        except (Refusal, ValidationError):
-            continue
-        offered.add(setting)
-        yield edit, refusal.measure(plan) if refusal.measure else ""
-
-
-def apply_fix(values: object, fix: Fix) -> tuple[object, str]:
-    """The edited values, and the edit as the user would type it."""
-    edited: Any = copy.deepcopy(values)
-    section = edited
+def apply_fix(values: Values, fix: Fix) -> Values:
+    edited = section = copy.deepcopy(values)
     for name in fix.key:
         section[name] = dict(section[name]) if isinstance(section.get(name), dict) else {}
         section = section[name]
@@ -88,5 +59,71 @@ def apply_fix(values: object, fix: Fix) -> tuple[object, str]:
         section[name] = value
         if value is None:
             del section[name]
-    shown = {".".join(fix.key): section} if fix.key else dict(fix.changes)
-    return edited, yaml.safe_dump(shown, default_flow_style=True, sort_keys=False, width=1000).strip()[1:-1]
+    return edited
+
+
+def _refusal_problems(document: Document, values: Values, first: Refusal) -> Iterator[Problem]:
+    refusals = _independent_refusals(document, values, first)
+    for refusal in refusals:
+        rest = values
+        for other in refusals:
+            rest = rest if other is refusal else _set_aside(rest, other)
+        notes = (*refusal.notes, *_offer(rest, refusal, alone=len(refusals) == 1))
+        yield Problem(document.position(refusal.key, refusal.offset), refusal.message, refusal.label, notes)
+
+
+def _independent_refusals(document: Document, values: Values, first: Refusal) -> list[Refusal]:
+    """The planner stops at one refusal. With that key left for it to choose, it may find fault with another.
+
+    Whether a memory overflows depends on every key, so that is said only of a spec with nothing else wrong.
+    """
+    refusals = [first]
+    while not refusals[-1].measure and (rest := _set_aside(values, refusals[-1])) != values:
+        values = rest
+        try:
+            make_plan(Spec.model_validate(values))
+        except Refusal as refusal:
+            places = [document.position(earlier.key) for earlier in refusals]
+            if refusal.measure or refusal.key not in document.positions or document.position(refusal.key) in places:
+                break
+            refusals.append(refusal)
+    return refusals
+
+
+def _set_aside(values: Values, refusal: Refusal) -> Values:
+    """`values` without the key refused. A required key stays."""
+    key = refusal.key
+    if Spec.model_fields[key[0]].is_required():
+        return values
+    if key[0] == "softmax" and key[1] in _SCORE_KEYS:
+        return apply_fix(values, Fix(key[:1], dict.fromkeys(_SCORE_KEYS)))
+    return apply_fix(values, Fix(key[:-1], {key[-1]: None})) if _lookup(values, key) is not _ABSENT else values
+
+
+def _lookup(values: Any, key: Key) -> Any:
+    for name in key:
+        values = values.get(name, _ABSENT) if isinstance(values, dict) else _ABSENT
+    return values
+
+
+def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
+    """The lines that list the refusal's fixes: those that work, one for each setting."""
+    offers: dict[object, tuple[str, str]] = {}
+    for fix in refusal.fixes:
+        setting = (fix.key, *fix.changes)
+        if setting not in offers and (plan := try_plan(edited := apply_fix(values, fix))):
+            offers[setting] = _as_typed(fix, edited), refusal.measure(plan) if refusal.measure else ""
+    if not offers:
+        return []
+    width = max(len(edit) for edit, _ in offers.values())
+    heading = "any one of these fits:" if len(offers) > 1 else "this fits:"
+    lines = [f"  {edit:<{width}}    {measure}".rstrip() for edit, measure in offers.values()]
+    return [heading if alone else f"with the other errors mended, {heading}", *lines]
+
+
+def _as_typed(fix: Fix, edited: Values) -> str:
+    """The section as it is to read, or the keys to delete."""
+    if all(value is None for value in fix.changes.values()):
+        return "remove " + " and ".join(".".join((*fix.key, name)) for name in fix.changes)
+    shown = {".".join(fix.key): _lookup(edited, fix.key)} if fix.key else dict(fix.changes)
+    return yaml.safe_dump(shown, default_flow_style=True, sort_keys=False, width=1000).strip()[1:-1]

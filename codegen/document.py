@@ -1,22 +1,37 @@
 """Reads a spec file into plain values, and remembers where each key was written."""
 
-import codecs
+import json
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import yaml
 
-from .errors import Key, Position, SpecError, diagnostic
+from .errors import Key, Position, Problem, clipped, refuse_file, report
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 10_000  # after aliases are expanded
 
 _TAG = "tag:yaml.org,2002:"
+_CONSTRUCTED = ("int", "float", "bool", "null")
+_KINDS = (*_CONSTRUCTED, "map", "seq", "str", "timestamp", "value", "merge")
 _DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
+_STRAY = re.compile(r"^[ -\"$-~]*+([^#\n])", re.MULTILINE)  # a line's first tab or non-ASCII, before any comment
+
+# By how PyYAML's own message starts.
+_PLAINER = {
+    "mapping values are not allowed": "a key cannot start here: check this line's indent, and the colon above it",
+    "could not find expected ':'": "this is not `key: value`: a key ends with a colon and a space",
+    "expected <block end>": "this does not belong to the mapping above it: check the indent",
+    "expected ',' or": "this bracket is not closed, or lacks a comma between two of its entries",
+    "found unexpected end": "this quote is not closed",
+    "but found another document": "a second document starts here, and a file holds one spec",
+}
 
 
 @dataclass(frozen=True)
@@ -26,16 +41,19 @@ class Document:
     values: object
     positions: Mapping[Key, Position]
     scalars: Mapping[Key, yaml.ScalarNode]
+    aliased: frozenset[Key]  # the keys whose value is used again through an alias
+    problems: tuple[Problem, ...]  # those that did not stop the reading
 
-    def position(self, key: Key) -> Position:
-        """Where `key` is, or else the nearest section around it that the file has."""
+    def position(self, key: Key, offset: int | None = None) -> Position:
+        """Where `key` is, or else the nearest section around it. With `offset`, where that character of its text is."""
+        if offset is not None:
+            return self._inside(self.scalars[key], offset)
         while key and key not in self.positions:
             key = key[:-1]
         return self.positions.get(key, Position())
 
-    def position_inside(self, key: Key, offset: int) -> Position:
-        """Where a character of the text at `key` is. YAML folds white space, so only the other characters count."""
-        node = self.scalars[key]
+    def _inside(self, node: yaml.ScalarNode, offset: int) -> Position:
+        """YAML folds white space, so only the other characters count."""
         start, end = node.start_mark.index, node.end_mark.index
         written = [start + match.start() for match in re.finditer(r"\S", self.text[start:end])]
         if node.style in ("'", '"'):
@@ -43,43 +61,56 @@ class Document:
         to_the_end = len("".join(node.value[offset:].split()))
         return _position_after(self.text[: written[-to_the_end] if 0 < to_the_end <= len(written) else end])
 
-    def diagnostic(
-        self, key: Key, message: str, label: str = "", notes: Sequence[str] = (), offset: int | None = None
-    ) -> str:
-        at = self.position(key) if offset is None else self.position_inside(key, offset)
-        return diagnostic(self.path, self.text, at, message, label, notes)
-
 
 def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            return decode_document(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
-        raise SpecError(f"{path}: error: cannot read the spec: {error.strerror}") from None
+        raise refuse_file(path, f"cannot read the spec: {error.strerror}") from None
+
+
+def decode_document(data: bytes, path: str) -> Document:
+    """YAML tells its encodings apart as JSON does. Bytes of any other encoding do no harm in a comment."""
     if len(data) > MAX_BYTES:
-        raise SpecError(f"{path}: error: a spec may be 1 MB at most")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return parse_document(data.decode(encoding), str(path))
-    except UnicodeDecodeError as error:
-        at = _position_after(data[: error.start].decode(encoding, "replace"))
-        raise SpecError(diagnostic(str(path), "", at, "the file is neither UTF-8 nor UTF-16 text")) from None
+        raise refuse_file(path, "a spec may be 1 MB at most")
+    return parse_document(data.decode(json.detect_encoding(data), "replace"), path)
 
 
 def parse_document(text: str, path: str) -> Document:
+    text = "\n".join(line.rstrip() for line in re.split(r"\r\n?|[\n\u2028\u2029]", text))
+    if control := _CONTROL.search(text):
+        at = _position_after(text[: control.start()])
+        raise report(path, text, [Problem(at, f"control character U+{ord(control[0]):04X}: a spec is plain text")])
+    strays = list(_stray_characters(text))
+    # Reading on, with spaces for the blanks that resemble them, finds the file's other errors too.
+    reader = _Reader(re.sub(r"[^\S\n]", " ", text))
     try:
-        reader = _Reader(text)
-        root = reader.get_single_node()
-        values = None if root is None else reader.value_of(root, ())
+        values = None if _STRAY.search(reader.text) else reader.read()
     except yaml.MarkedYAMLError as error:
-        message = ", ".join(filter(None, [error.context, error.problem]))
-        raise SpecError(diagnostic(path, text, _position(error.problem_mark), message)) from None
-    except yaml.reader.ReaderError as error:
-        at = _position_after(text[: error.position])
-        raise SpecError(diagnostic(path, text, at, f"control character U+{error.character:04X} in the spec")) from None
-    except RecursionError:
-        raise SpecError(diagnostic(path, "", Position(), f"nested more than {MAX_DEPTH} levels deep")) from None
-    return Document(path, text, values, reader.positions, reader.scalars)
+        raise report(path, text, strays or [*reader.problems, _syntax_problem(error)]) from None
+    if values is None:
+        raise report(path, text, strays or [Problem(Position(), "the spec is empty: give arch, dtype and head_dim")])
+    aliased = frozenset(key for key, node in reader.nodes.items() if node in reader.aliased)
+    scalars = {key: node for key, node in reader.nodes.items() if isinstance(node, yaml.ScalarNode)}
+    return Document(path, text, values, reader.positions, scalars, aliased, (*strays, *reader.problems))
+
+
+def _stray_characters(text: str) -> Iterator[Problem]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if found := _STRAY.match(line):
+            at, char = Position(number, found.end()), found[1]
+            name = f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip()
+            cause = "a tab: YAML takes only spaces" if char == "\t" else f"{name}: outside comments, a spec is ASCII"
+            yield Problem(at, cause)
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
+    problem, at = error.problem or "", error.problem_mark
+    if problem.startswith(("could not find", "expected ','", "found unexpected")):  # long after the place to mend
+        at = error.context_mark or at
+    plainer = [message for start, message in _PLAINER.items() if problem.startswith(start)]
+    return Problem(_position(at), plainer[0] if plainer else ", ".join(filter(None, [error.context, problem]))[:200])
 
 
 class _Reader(yaml.SafeLoader):
@@ -87,64 +118,100 @@ class _Reader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
+        self.text = text
         self.positions: dict[Key, Position] = {}
-        self.scalars: dict[Key, yaml.ScalarNode] = {}
-        self.values_read = 0
+        self.nodes: dict[Key, yaml.Node] = {}
+        self.aliased: set[yaml.Node] = set()
+        self.problems: list[Problem] = []
+        self.count = self.depth = 0
 
-    def value_of(self, node: yaml.Node, key: Key) -> object:
-        self.values_read += 1
-        if len(key) > MAX_DEPTH:
-            raise _problem(node, f"nested more than {MAX_DEPTH} levels deep")
-        if self.values_read > MAX_VALUES:
-            raise _problem(node, f"the spec expands to more than {MAX_VALUES} values")
+    def read(self) -> object:
+        try:
+            root = self.get_single_node()
+        except (ValueError, OverflowError):  # PyYAML lets these escape
+            raise _fatal(self.get_mark(), "this escape or directive is out of range") from None
+        self.count = 0
+        return None if root is None else self._value(root, ())
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """The limits hold for the text as it is parsed, and again in `_value` for what its aliases expand to."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        self._descend(event.start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            self.aliased.add(node)
+        return node
+
+    def _descend(self, mark: Any) -> None:
+        if self.depth > MAX_DEPTH:
+            raise _fatal(mark, f"nested more than {MAX_DEPTH} levels deep")
+        if self.count > MAX_VALUES:
+            raise _fatal(mark, f"the spec expands to more than {MAX_VALUES} values")
+        self.count, self.depth = self.count + 1, self.depth + 1
+
+    def _value(self, node: yaml.Node, key: Key) -> object:
+        self._descend(node.start_mark)
+        if node.tag.removeprefix(_TAG) not in _KINDS:
+            self._note(node, f"the tag {clipped(node.tag.replace(_TAG, '!!'))} has no meaning in a spec")
+        value: object
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value_of(item, (*key, str(index))) for index, item in enumerate(node.value)]
-        self.scalars[key] = cast(yaml.ScalarNode, node)
-        return self._scalar(node)
+            value = self._mapping(node, key)
+        elif isinstance(node, yaml.SequenceNode):
+            value = [self._entry(item, item, (*key, str(index))) for index, item in enumerate(node.value)]
+        else:
+            value = self._scalar(node)
+        self.depth -= 1
+        return value
+
+    def _entry(self, name: yaml.Node, node: yaml.Node, key: Key) -> object:
+        self.positions[key], self.nodes[key] = _position(name.start_mark), node
+        return self._value(node, key)
 
     def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, object]:
-        merged: dict[str, object] = {}
-        own: dict[str, object] = {}
-        for name, value in node.value:
+        """What is merged comes first, so that the mapping's own keys replace it, values and positions alike."""
+        values: dict[str, object] = {}
+        seen: dict[str, yaml.Node] = {}
+        for name, value in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
             if not isinstance(name, yaml.ScalarNode):
-                raise _problem(name, "a key must be a plain name")
-            if name.tag == _TAG + "merge":
-                merged |= self._merged(value, key)
-            elif name.value in own:
-                raise _problem(name, f"`{name.value}` is given twice")
+                self._note(name, "a key must be a plain name")
+            elif name.tag == _TAG + "merge":
+                values |= self._merged(value, key)
+            elif name.value in seen:
+                first = _position(seen[name.value].start_mark).line
+                self._note(name, f"`{clipped(name.value)}` is given twice", f"first on line {first}")
             else:
-                own[name.value] = self.value_of(value, (*key, name.value))
-                self.positions[(*key, name.value)] = _position(name.start_mark)
-        return merged | own
+                seen[name.value] = name
+                values[name.value] = self._entry(name, value, (*key, name.value))
+        return values
 
     def _merged(self, node: yaml.Node, key: Key) -> dict[str, object]:
         merged: dict[str, object] = {}
-        for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-            values = self.value_of(source, key)
-            if not isinstance(values, dict):
-                raise _problem(source, "`<<` merges mappings only")
-            merged = values | merged
+        for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise _fatal(source.start_mark, "`<<` merges mappings only")
+            merged |= cast(dict[str, object], self._value(source, key))
         return merged
 
     def _scalar(self, node: yaml.Node) -> object:
         kind = node.tag.removeprefix(_TAG)
         if kind == "int" and not _DECIMAL.fullmatch(node.value):
-            raise _problem(node, f"write {node.value} as a decimal number with no leading zero")
-        if kind not in ("int", "float", "bool", "null"):
+            self._note(node, f"write {clipped(node.value)} as a decimal number with no leading zero")
             return node.value
         try:
-            return self.construct_object(node)
-        except (ValueError, KeyError, IndexError):
-            raise _problem(node, f"`{node.value}` is not a valid {kind}") from None
+            return self.construct_object(node) if kind in _CONSTRUCTED else node.value
+        except (ValueError, LookupError, OverflowError):
+            raise _fatal(node.start_mark, f"`{clipped(node.value)}` is not a valid {kind}") from None
+
+    def _note(self, node: yaml.Node, message: str, label: str = "") -> None:
+        self.problems.append(Problem(_position(node.start_mark), message, label))
 
 
-def _problem(node: yaml.Node, message: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=message, problem_mark=node.start_mark)
+def _fatal(mark: Any, message: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=message, problem_mark=mark)
 
 
-def _position(mark: yaml.Mark | None) -> Position:
+def _position(mark: Any) -> Position:
     return Position(mark.line + 1, mark.column + 1) if mark else Position()
 
 

@@ -1,26 +1,62 @@
-"""The spec as users write it. Shapes and types are checked here; whether a kernel can be made of it, in `plan`."""
+"""The spec as users write it. Shapes and types are checked here; whether a kernel can be made of it, in `plan`.
 
-from typing import Annotated, Literal, Self
+The descriptions are an editor's hover text and the reference in docs/spec.md.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr
-from pydantic import field_validator, model_validator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError
 
 Arch = Literal["sm_100a", "sm_90a"]
 DType = Literal["bf16", "fp16"]
 Align = Literal["bottom_right", "top_left"]
 
+# Without case, `_` and `-`.
+_SPELLINGS = {
+    "sm_100a": ("sm100", "sm100a"),
+    "sm_90a": ("sm90", "sm90a"),
+    "bf16": ("bfloat16", "torch.bfloat16"),
+    "fp16": ("float16", "torch.float16", "f16", "half", "torch.half"),
+    "bottom_right": ("bottomright",),
+    "top_left": ("topleft",),
+}
+_WORDS = {spelling: word for word, spellings in _SPELLINGS.items() for spelling in spellings}
+
+
+def _word(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return _WORDS.get(word.replace("_", "").replace("-", ""), word)
+
 
 def _no_bool(value: object) -> object:
     if isinstance(value, bool):
-        raise ValueError("should be a number")
+        raise PydanticKnownError("float_type")
     return value
 
 
+Word = BeforeValidator(_word)
 Number = BeforeValidator(_no_bool)
-Size = Annotated[int, Number, Field(ge=1, le=4096)]
-Offset = Annotated[int, Number, Field(ge=0, le=4096)]
-Distance = Annotated[int, Number, Field(ge=0, le=1 << 30)]  # so that positions stay within 32 bits
+Size = Annotated[int, Field(ge=1, le=4096), Number]
+Offset = Annotated[int, Field(ge=0, le=4096), Number]
+Distance = Annotated[int, Field(ge=0, le=1 << 30), Number]  # so that positions stay within 32 bits
 ParameterName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,23}$")]
+
+
+def key(default: object, description: str) -> Any:
+    """A key of a spec. `...` makes it required."""
+    return Field(default, description=description)
 
 
 class Section(BaseModel):
@@ -28,45 +64,59 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, value: object) -> object:
+        """YAML reads a section whose lines are all commented out as null."""
+        return {} if value is None else value
+
 
 class HeadDim(Section):
-    qk: Size
-    v: Size
+    qk: Size = key(..., "Columns of a query and of a key.")
+    v: Size = key(..., "Columns of a value and of the output.")
 
 
 class Mask(Section):
-    """A row sees the keys from `left` before its diagonal to `right` after it. None is unbounded."""
-
-    left: Distance | None = None
-    right: Distance | None = None
-    align: Align = "bottom_right"
+    left: Distance | None = key(None, "Keys that a row sees before its diagonal. Left out, it sees them all.")
+    right: Distance | None = key(None, "Keys that a row sees after its diagonal. Left out, it sees them all.")
+    align: Annotated[Align, Word] = key(
+        "bottom_right",
+        "Where the diagonal lies when the lengths differ: `bottom_right` pairs the last query with the last key, and "
+        "`top_left` the first with the first.",
+    )
 
 
 class Tiler(Section):
-    q: Size | None = None
-    kv: Size | None = None
-    v: Size | None = None
-    page: Size | None = None
+    q: Size | None = key(None, "Query rows that a CTA works on at a time.")
+    kv: Size | None = key(None, "Keys of one step.")
+    v: Size | None = key(None, "sm_100a: columns of V for one pass over the keys. A wider V takes several passes.")
+    page: Size | None = key(None, "Rows of one copy from a paged cache. The cache's page size must be a multiple.")
 
 
 class Operands(Section):
-    """Where the MMAs read Q and P from; `v: k` makes V the leading columns of K."""
-
-    q: Literal["smem", "rmem"] | None = None
-    p: Literal["smem", "rmem", "tmem"] | None = None
-    v: Literal["k"] | None = None
+    q: Annotated[Literal["smem", "rmem"], Word] | None = key(
+        None, "Where Q K' reads Q: SMEM, or on sm_90a also registers."
+    )
+    p: Annotated[Literal["smem", "rmem", "tmem"], Word] | None = key(
+        None, "Where P V reads P: `rmem` or `smem` on sm_90a, `tmem` or `smem` on sm_100a."
+    )
+    v: Annotated[Literal["k"], Word] | None = key(
+        None, "`k` makes V the leading columns of K, as in MLA, so that one load serves both products."
+    )
 
 
 class TmemRegion(Section):
-    at: Offset | None = None
-    stages: Size | None = None
-    reuses: Literal["s", "p", "o"] | None = None
+    at: Offset | None = key(None, "Its first column. Left out, the lowest that is free.")
+    stages: Size | None = key(None, "How many copies of it take turns.")
+    reuses: Annotated[Literal["s", "p", "o"], Word] | None = key(
+        None, "The region whose columns it overwrites. Only `p` can reuse, and only `s`."
+    )
 
 
 class Tmem(Section):
-    s: TmemRegion | None = None
-    p: TmemRegion | None = None
-    o: TmemRegion | None = None
+    s: TmemRegion | None = key(None, "The scores: `tiler.kv` columns a stage.")
+    p: TmemRegion | None = key(None, "The 16-bit weights: half of `tiler.kv` columns a stage.")
+    o: TmemRegion | None = key(None, "The output: a column for each of V's, rounded up to 64.")
     _order: tuple[str, ...] = PrivateAttr(())
 
     @model_validator(mode="wrap")
@@ -84,56 +134,76 @@ class Tmem(Section):
 
 
 class SmemRing(Section):
-    stages: Size | None = None
+    stages: Size | None = key(None, "Slots of the ring. More of them let the loads run further ahead.")
 
 
 class Smem(Section):
-    """`kv` is one ring of slots that K and V tiles take in turn."""
-
-    kv: SmemRing = SmemRing()
+    kv: SmemRing = key(SmemRing(), "One ring of slots that K and V tiles take in turn.")
 
 
 class Softmax(Section):
-    normalize: bool = True
-    lse: bool | None = None
-    rescale_threshold: Annotated[float, Number, Field(ge=0, le=8)] | None = None
-    polynomial_exp2: Annotated[float, Number, Field(ge=0, le=1)] | None = None
-    sink: bool = False
-    softcap: Annotated[float, Number, Field(ge=1e-3, le=1e3)] | None = None
-    score: str | None = None
-    parameters: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = ()
+    normalize: bool = key(True, "`false` returns O undivided, in fp32, with row maxima and sums for `fmhagen.merge`.")
+    lse: bool | None = key(None, "`false` leaves out the log-sum-exp of each row, which is otherwise written.")
+    rescale_threshold: Annotated[float, Field(ge=0, le=8), Number] | None = key(
+        None,
+        "O is rescaled only when a score passes the row's maximum by 2 to this power. Left out, it is 8, or 0 with "
+        "`normalize: false`.",
+    )
+    polynomial_exp2: Annotated[float, Field(ge=0, le=1), Number] | None = key(
+        None, "sm_100a: the share of exponentials computed by a polynomial, to relieve the exp2 unit; in sixteenths."
+    )
+    sink: bool = key(False, "Gives each query head one more logit, with a value of 0. The call takes `sinks`.")
+    softcap: Annotated[float, Field(ge=1e-3, le=1e3), Number] | None = key(
+        None, "Replaces each scaled score by `softcap * tanh(score / softcap)`."
+    )
+    score: str | None = key(
+        None,
+        "The logit, as arithmetic over `score`, `q_pos`, `k_pos`, `head` and the parameters. ALiBi is "
+        "`score - slope * abs(q_pos - k_pos)`.",
+    )
+    parameters: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = key(
+        (), "Names in `score` that stand for one number for each query head. The call takes them as `parameters`."
+    )
 
 
 class Schedule(Section):
-    cluster: Size | None = None
+    cluster: Size | None = key(None, "CTAs that share each load of K and V: 1, or on sm_90a also 2.")
 
 
 class Spec(Section):
-    arch: Arch
-    dtype: DType
-    head_dim: HeadDim
-    mask: Mask = Mask()
-    batch: Literal["dense", "varlen"] = "dense"
-    cache: Literal["dense", "padded", "paged"] = "dense"
-    decode: bool = False
-    tiler: Tiler = Tiler()
-    operands: Operands = Operands()
-    tmem: Tmem = Tmem()
-    smem: Smem = Smem()
-    softmax: Softmax = Softmax()
-    schedule: Schedule = Schedule()
+    """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
+
+    arch: Annotated[Arch, Word] = key(..., "The GPU: `sm_90a` is Hopper (H100, H200), `sm_100a` is Blackwell (B200).")
+    dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
+    head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")
+    mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a window.")
+    batch: Annotated[Literal["dense", "varlen"], Word] = key(
+        "dense", "`varlen` packs sequences of any lengths end to end. The call takes `cu_seqlens_q`."
+    )
+    cache: Annotated[Literal["dense", "padded", "paged"], Word] = key(
+        "dense", "How K and V are stored. `padded` takes `seqlens_k`, and `paged` takes `page_table` too."
+    )
+    decode: bool = key(
+        False, "For a few queries and many keys: packs grouped heads into the Q tile, and splits the keys among CTAs."
+    )
+    tiler: Tiler = key(Tiler(), "The sizes of the tiles.")
+    operands: Operands = key(Operands(), "Where the MMAs read their operands.")
+    tmem: Tmem = key(Tmem(), "sm_100a: the regions of tensor memory, packed in the order given unless pinned by `at`.")
+    smem: Smem = key(Smem(), "The buffers in shared memory.")
+    softmax: Softmax = key(Softmax(), "What becomes of the scores, and what the kernel returns.")
+    schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
     x: dict[str, object] = {}
 
-    @field_validator("head_dim", mode="before")
+    @field_validator("head_dim", mode="before", json_schema_input_type=Size | HeadDim)
     @classmethod
     def _one_head_dim(cls, value: object) -> object:
         return value if isinstance(value, dict | HeadDim) else {"qk": value, "v": value}
 
-    @field_validator("mask", mode="before")
+    @field_validator("mask", mode="before", json_schema_input_type=Literal["none", "causal"] | Mask)
     @classmethod
     def _named_mask(cls, value: object) -> object:
-        if isinstance(value, dict | Mask):
+        if isinstance(value, dict | Mask | None):
             return value
-        if value not in ("none", "causal"):
-            raise ValueError("should be 'none', 'causal' or a mapping with left, right and align")
-        return {"right": 0} if value == "causal" else {}
+        if _word(value) not in ("none", "causal"):
+            raise PydanticKnownError("literal_error", {"expected": "'none', 'causal' or a mapping"})
+        return {"right": 0} if _word(value) == "causal" else {}

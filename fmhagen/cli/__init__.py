@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args))
     except SpecError as error:
         print(error, file=sys.stderr)
+    except BrokenPipeError:  # as in `fmhagen schema | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (KernelError, OSError) as error:
         print(f"fmhagen: error: {error}", file=sys.stderr)
     except KeyboardInterrupt:

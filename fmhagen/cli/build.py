@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from fmhagen.codegen import build
+from fmhagen.codegen.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         return _report(build.check(modules), len(modules))
     changed = build.write(modules)
     for path in modules:
-        print(f"{'wrote' if path in changed else 'unchanged'} {path}")
+        print(f"{'wrote' if path in changed else 'unchanged'} {printable(str(path))}")
     return 0
 
 
