@@ -16,17 +16,32 @@ from fmhagen.runtime.kernel import Kernel
 from fmhagen.runtime.target import Emulator, Target
 
 _ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
+_SUPPORTED = "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Blackwell (B200)"
 
 
-def load_target(target: Target, bundle: str | os.PathLike[str] | None = None) -> Kernel:
-    """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache."""
-    sm_counts = _suitable_gpus(target)
+def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, spec: str = "") -> Kernel:
+    """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache. An error there quotes `spec`."""
+    sm_counts = suitable_gpus(target)
     bundle = bundle or os.environ.get("FMHAGEN_BUNDLE")
-    library = _bundled_library(Bundle(Path(bundle)), target) if bundle else cached_library(target)
+    may_compile = os.environ.get("FMHAGEN_NO_COMPILE", "") in ("", "0")
+    try:
+        library = _bundled_library(Bundle(Path(bundle)), target) if bundle else cached_library(target, may_compile)
+    except KernelError as error:
+        if not spec:
+            raise
+        raise KernelError(f"{error}\nIts spec is:\n{spec.rstrip()}") from None
     launch = open_library(library)
     if target.emulator:
         launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
     return Kernel(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
+
+
+def arch_of(device: torch.device) -> str:
+    """The architecture to build for, where the caller has no spec to name one."""
+    if device.type == "cuda" and (arch := _ARCHS.get(torch.cuda.get_device_capability(device))):
+        return arch
+    place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
+    raise ValueError(f"q is on {place}, and {_SUPPORTED}")
 
 
 def open_library(library: Path, function: str = "kernel") -> Callable[..., None]:
@@ -67,7 +82,7 @@ def _launch_emulated(emulator: Emulator, library: Path, launch: Callable[..., No
         emulator.launch(library, lambda: launch(*arguments))
 
 
-def _suitable_gpus(target: Target) -> dict[torch.device, int]:
+def suitable_gpus(target: Target) -> dict[torch.device, int]:
     """The SM count of each GPU that can run the target."""
     if not torch.cuda.is_available():
         cause = "torch finds none" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
@@ -93,7 +108,7 @@ def _suitable_gpus(target: Target) -> dict[torch.device, int]:
 
 def _other_way(target: Target, present: str | None) -> str:
     if present is None:
-        return "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Blackwell (B200)"
+        return _SUPPORTED
     if target.emulator:
         return "it runs natively here, so leave emulation off"
     emulation = ", or check this kernel slowly with emulate=True (--emulate)" if present == "sm_90a" else ""

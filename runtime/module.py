@@ -110,8 +110,12 @@ class Module:
 
     @property
     def digest(self) -> str:
-        """The module's identity. The header only names the spec, so a moved or renamed spec keeps its kernel."""
-        return hashlib.sha256(re.sub(r"\A(#.*\n)*", "", self.text).encode()).hexdigest()
+        return digest_of(self.text)
+
+
+def digest_of(text: str) -> str:
+    """A module's identity. The header only names the spec, so a moved or renamed spec keeps its kernel."""
+    return hashlib.sha256(re.sub(r"\A(#.*\n)*", "", text).encode()).hexdigest()
 
 
 def file_stem(name: str) -> str:

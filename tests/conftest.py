@@ -8,6 +8,22 @@ from fmhagen.runtime.compiler import compile_module
 from fmhagen.sources import module_of
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-goldens", action="store_true", help="rewrite golden files and generated docs")
+
+
+@pytest.fixture
+def golden(request):
+    """`golden(path, text)` holds a file to what the code makes now. With --update-goldens it writes the file."""
+
+    def compare(path, text):
+        if request.config.getoption("--update-goldens"):
+            path.write_text(text, encoding="utf-8")
+        assert path.read_text(encoding="utf-8") == text, "if the change is meant, run pytest with --update-goldens"
+
+    return compare
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_arch() is None:
         pytest.skip("needs a Hopper or Blackwell GPU, and torch finds neither")

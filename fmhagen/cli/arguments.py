@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 import argparse
+import re
 from pathlib import Path
 
 
@@ -16,3 +17,22 @@ def add_bundle(parser: argparse.ArgumentParser) -> None:
 
 def add_emulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--emulate", action="store_true", help="emulate sm_100a kernels on a Hopper GPU")
+
+
+def add_batch_and_heads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--batch", type=count, help="default: as many as make 32k tokens")
+    parser.add_argument("--heads", type=_heads, metavar="Q[/KV]", help="default: 2048 / head_dim")
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _heads(text: str) -> tuple[int, int]:
+    first, slash, second = text.partition("/")
+    heads_q, heads_kv = count(first), count(second if slash else first)
+    if heads_q % heads_kv:
+        raise argparse.ArgumentTypeError(f"{heads_q} query heads are no multiple of {heads_kv} KV heads")
+    return heads_q, heads_kv

@@ -5,7 +5,6 @@ A contender is timed only if its result is right.
 """
 
 import argparse
-import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,9 +22,9 @@ LENGTHS = (1024, 4096, 16384)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_specs(parser)
     arguments.add_bundle(parser)
-    parser.add_argument("--seq", type=_count, action="append", help="a length; may be repeated (default: 1k, 4k, 16k)")
-    parser.add_argument("--batch", type=_count, help="default: as many as make 32k tokens")
-    parser.add_argument("--heads", type=_heads, metavar="Q[/KV]", help="default: 2048 / head_dim")
+    lengths = "a length; may be repeated (default: 1k, 4k, 16k)"
+    parser.add_argument("--seq", type=arguments.count, action="append", help=lengths)
+    arguments.add_batch_and_heads(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -80,17 +79,3 @@ def _report(kernel: "Kernel", workload: "Workload") -> bool:
 
 def _row(label: str, cells: list[str]) -> str:
     return f"  {label:36}" + "".join(f"{cell:>10}" for cell in cells)
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[1-9]\d*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _heads(text: str) -> tuple[int, int]:
-    first, slash, second = text.partition("/")
-    heads_q, heads_kv = _count(first), _count(second if slash else first)
-    if heads_q % heads_kv:
-        raise argparse.ArgumentTypeError(f"{heads_q} query heads are no multiple of {heads_kv} KV heads")
-    return heads_q, heads_kv

@@ -1,0 +1,1 @@
+"""The search for the fastest plan of a spec at one shape."""
