@@ -43,13 +43,16 @@ def _cute_name(tensor: str) -> str:
 
 
 def _score_code(expression: score.Expression) -> str:
-    return score.source(_prefixed(expression), function="score_{}", number="splat({})")
+    return score.source(_lowered(expression), function="score_{}", number="splat({})")
 
 
-def _prefixed(expression: score.Expression) -> score.Expression:
-    """A prefix keeps the names of users' parameters from hiding any of the module's."""
+def _lowered(expression: score.Expression) -> score.Expression:
+    """Division would call a slow routine. A prefix keeps users' parameters from hiding any name of the module."""
     if isinstance(expression, score.Apply):
-        return score.Apply(expression.operation, tuple(map(_prefixed, expression.arguments)))
+        arguments = tuple(map(_lowered, expression.arguments))
+        if expression.operation == "/":
+            return score.Apply("*", (arguments[0], score.Apply("reciprocal", arguments[1:])))
+        return score.Apply(expression.operation, arguments)
     return f"head_{expression}" if isinstance(expression, str) and expression not in score.VARIABLES else expression
 
 

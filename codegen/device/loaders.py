@@ -100,7 +100,9 @@ def windows(tensor: cute.Tensor, rows: int) -> cute.Tensor:
     any row, and what follows a sequence, NaN perhaps, is never read.
     """
     (batch, seq, heads, dim), (batch_stride, row_stride, head_stride, _) = tensor.shape, tensor.stride
-    layout = cute.make_layout((rows, dim, seq + 1, heads, batch), stride=(row_stride, 1, row_stride, head_stride, batch_stride))
+    layout = cute.make_layout(
+        (rows, dim, seq + 1, heads, batch), stride=(row_stride, 1, row_stride, head_stride, batch_stride)
+    )
     address = tensor.iterator.toint() - 2 * rows * cutlass.Int64(row_stride)
     return cute.make_tensor(cute.make_ptr(tensor.element_type, address, tensor.memspace, assumed_align=16), layout)
 

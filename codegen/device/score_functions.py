@@ -21,13 +21,16 @@ def score_sqrt(x: cute.TensorSSA) -> cute.TensorSSA:
     return cute.math.sqrt(x, fastmath=True)
 
 
+def score_reciprocal(x: cute.TensorSSA) -> cute.TensorSSA:
+    values = cute.make_rmem_tensor(x.shape, x.dtype)
+    for i in range(cute.size(values)):
+        values[i] = cute.arch.rcp_approx(x[i])
+    return values.load()
+
+
 def score_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
     """The hardware's tanh is off by 2^-11, which a softcap of 50 would turn into 2% of a weight."""
-    values = cute.make_rmem_tensor(x.shape, x.dtype)
-    values.store(exp2(x * (2 * LOG2_E)) + 1.0)
-    for i in range(cute.size(values)):
-        values[i] = cute.arch.rcp_approx(values[i])
-    return 1.0 - 2.0 * values.load()
+    return 1.0 - 2.0 * score_reciprocal(exp2(x * (2 * LOG2_E)) + 1.0)
 
 
 def score_min(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:

@@ -45,14 +45,16 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
             lines.append(f"add.s64 a, ${count + 2}, {step_offset(a, step)};")
         a_list = "a" if in_smem else "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}"
         flags = f"{'1' if step else 'add'}, 1, 1, {'0, ' * in_smem}{int(b_is_v)}"
-        lines.append(f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
+        )
     warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
     warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:
-    """The matrix descriptor of a `tile_layout`: its address, then the strides of its blocks and of 8 rows, all in 16s."""
+    """The matrix descriptor of a `tile_layout`: its address and the strides of its blocks and of 8 rows, in 16s."""
     address, block_stride = (tile.iterator.toint() >> 4) & 0x3FFF, 8 * cute.size(tile, mode=[0])
     return Int64(address) | (block_stride << 16 | 64 << 32 | 1 << 62)
 

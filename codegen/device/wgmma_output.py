@@ -18,16 +18,14 @@ from .wgmma_softmax import quad_lane
 def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists: Boolean) -> None:
     """Writes a 16-bit row. A quad trades pieces first, so that each thread stores 16 adjacent bytes."""
     groups = cute.size(values) // 2  # of 8 columns
-    halves = cute.make_rmem_tensor(8, target.element_type)
-    words = cute.recast_tensor(halves, Uint32)
+    halves = cute.make_rmem_tensor((2, 4), target.element_type)
     for first in cutlass.range_constexpr(0, groups, 4):
         for i in cutlass.range_constexpr(min(4, groups - first)):
-            pair = values[None, first + i].load() * factor
-            cute.local_tile(halves, (2,), (i,)).store(pair.to(target.element_type))
-        quad_transpose(words)
+            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+        quad_transpose(cute.recast_tensor(halves, Uint32))
         group = first + quad_lane()
-        if exists & (8 * group < cute.size(target)):
-            cute.autovec_copy(halves, aligned_piece(target, 8 * group, 8))
+        if exists & (group < groups):
+            aligned_piece(target, 8 * group, 8).store(halves.load().reshape(8))
 
 
 def quad_transpose(words: cute.Tensor) -> None:
@@ -58,19 +56,18 @@ class WarpStorer(NamedTuple):
     def store(self, values: cute.Tensor, buffers: cute.Tensor, team: Int32, where: Box) -> None:
         warp_in_team = cute.arch.warp_idx() & 3
         buffer, row = buffers[None, None, 4 * team + warp_in_team], where.row + 16 * warp_in_team
-        columns, plane = cute.size(buffer, mode=[1]), self.tensor[None, None, where.head, where.batch]
-        halves = a_operand(buffer.element_type, columns)
-        for column in cutlass.range_constexpr(0, 2 * cute.size(values), columns):
-            narrow(cute.local_tile(values, (columns // 2,), (column // columns,)), halves)
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
-            cute.arch.sync_warp()
-            store_a(halves, buffer)
-            cute.arch.fence_view_async_shared()
-            cute.arch.sync_warp()
-            if row >= 0:
-                for smem, gmem in block_pairs(self.atom, buffer, plane, (row, column), 16):
-                    cute.copy(self.atom, smem, gmem)
-            cute.arch.cp_async_bulk_commit_group()
+        halves = a_operand(buffer.element_type, cute.round_up(2 * cute.size(values), 16))
+        narrow(values, halves)
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_warp()
+        store_a(halves, buffer)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        if row >= 0:
+            plane = self.tensor[None, None, where.head, where.batch]
+            for smem, gmem in block_pairs(self.atom, buffer, plane, (row, 0), 16):
+                cute.copy(self.atom, smem, gmem)
+        cute.arch.cp_async_bulk_commit_group()
 
 
 def warp_storer(tensor: cute.Tensor) -> WarpStorer:

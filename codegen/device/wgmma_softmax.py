@@ -106,5 +106,8 @@ def peaks_outgrow(softmax: RowSoftmax, peaks: list[Float32], threshold: float) -
 
 
 def sums_outgrow(sums: list[Float32], count: int, threshold: float) -> Boolean:
-    """Whether the `count` exponentials of a thread of this warp average more than 2^threshold."""
-    return cute.arch.vote_any_sync(sums[0] + sums[1] > count * 2.0**threshold)
+    """Whether the `count` exponentials of a thread of this warp average more than 2^threshold.
+
+    NaN counts as more, or a row of NaN would hide an overflow in the thread's other row.
+    """
+    return ~cute.arch.vote_all_sync(sums[0] + sums[1] <= count * 2.0**threshold)

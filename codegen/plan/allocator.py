@@ -97,17 +97,28 @@ def allocate(
 ) -> MemoryMap:
     """`place`, refusing a map that does not fit. `fixes` are the edits to try then, the most wanted first."""
     layout = place(memory, requests, may_reuse)
+    if not layout.fits:
+        culprit = _past_the_end(layout).name
+        check_fit(layout, next(request.key for request in requests if request.name == culprit), arch, fixes)
+    return layout
+
+
+def check_fit(layout: MemoryMap, key: Key, arch: str, fixes: Sequence[Fix] = ()) -> None:
     if layout.fits:
-        return layout
-    culprit = next(region for region in layout.regions if region.end > memory.capacity)
+        return
+    memory = layout.memory
     raise Refusal(
-        next(request.key for request in requests if request.name == culprit.name),
+        key,
         f"{memory.name} needs {layout.used} {memory.unit}, but {arch} has {memory.capacity}",
-        label=f"ends {culprit.end - memory.capacity} {memory.unit} past the limit",
+        label=f"ends {_past_the_end(layout).end - memory.capacity} {memory.unit} past the limit",
         notes=["   ".join(map(str, layout.regions))],
         fixes=fixes,
         measure=lambda plan: f"{getattr(plan, memory.name.lower()).used} {memory.unit}",
     )
+
+
+def _past_the_end(layout: MemoryMap) -> Region:
+    return next(region for region in layout.regions if region.end > layout.memory.capacity)
 
 
 def _check(memory: Memory, request: Request, may_reuse: Collection[tuple[str, str]]) -> None:

@@ -75,8 +75,8 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
     p = Channel("p", P_STAGES, Party(SCORE, "thread"), Party(OUTPUT, "warp"))
     tma, output = Party(LOAD, "role"), Party(OUTPUT, "warp", ctas=cluster)
     if attention.v_is_k:
-        return Channel("k", stages, tma, output), p
-    return Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster)), Channel("v", stages, tma, output), p
+        return p, Channel("k", stages, tma, output)
+    return p, Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster)), Channel("v", stages, tma, output)
 
 
 def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
@@ -84,9 +84,9 @@ def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
     tile = column * attention.head_dim_qk
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [
+        Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
+        *barrier_requests(_channels(attention, stages, cluster)),
         Request("q", column * (attention.head_dim_qk - Q_HELD), key, align=SWIZZLE_ALIGN),
         Request("p", column * TILE_KV, key, P_STAGES, SWIZZLE_ALIGN),
         *(Request(name, size, key, stages, SWIZZLE_ALIGN) for name, size in rings.items()),
-        Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
-        *barrier_requests(_channels(attention, stages, cluster)),
     ]

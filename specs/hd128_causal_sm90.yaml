@@ -1,0 +1,4 @@
+arch: sm_90a
+dtype: bf16
+head_dim: 128
+mask: causal
