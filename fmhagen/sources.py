@@ -38,9 +38,12 @@ def target_of(source: Source | Module, emulate: bool = False) -> Target:
 
 
 def targets_of(arguments: Iterable[str], emulate: bool = False) -> list[Target]:
-    """The targets of a command line, where a folder stands for its specs."""
-    paths = [path for argument in map(Path, arguments) for path in _expand(argument)]
-    return [target_of(path, emulate) for path in dict.fromkeys(paths)]
+    return [target_of(path, emulate) for path in paths_of(arguments)]
+
+
+def paths_of(arguments: Iterable[str]) -> list[Path]:
+    """The specs and modules of a command line, where a folder stands for its specs."""
+    return list(dict.fromkeys(path_of(path) for argument in map(Path, arguments) for path in _expand(argument)))
 
 
 def _expand(path: Path) -> list[Path]:

@@ -295,9 +295,10 @@ def test_thresholds(dtype, limit):
         (TorchAttention(), ["split_keys"], 1, "0 of 1 kernels passed; failed: toy"),
     ],
 )
-def test_command_fails_unless_cases_ran_and_passed(attention, cases, status, last_line, monkeypatch, capsys):
+def test_command_fails_unless_cases_ran_and_passed(attention, cases, status, last_line, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loader, "load_target", lambda target, bundle: attention.kernel())
-    assert main(["verify", str(TOY), *(f"--case={case}" for case in cases)]) == status
+    (module := tmp_path / TOY.name).write_text(TOY.read_text())  # a failure is recorded beside the module
+    assert main(["verify", str(module), *(f"--case={case}" for case in cases)]) == status
     assert capsys.readouterr().out.splitlines()[-1] == last_line
 
 

@@ -1,17 +1,20 @@
 """Check kernels on a GPU against a float64 reference.
 
-Runs every case that applies to each kernel, and fails on any miss.
+Runs every case that applies to each kernel, and fails on any miss. The outcome is recorded in verified/ beside the
+kernel's module, where `fmhagen diff` reads it.
 """
 
 import argparse
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fmhagen import records
 from fmhagen.cli import arguments
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.target import Target
-from fmhagen.sources import targets_of
+from fmhagen.sources import paths_of, target_of
 
 if TYPE_CHECKING:
     from fmhagen.runtime.kernel import Kernel
@@ -27,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    targets = targets_of(args.specs, args.emulate)
+    targets = {path: target_of(path, args.emulate) for path in paths_of(args.specs)}
 
     from fmhagen.runtime.loader import load_target
     from fmhagen.verify.cases import CASES
@@ -36,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"fmhagen verify: error: no case is named {unknown[0]}; they are {', '.join(CASES)}", file=sys.stderr)
         return 2
     failed = []
-    for target in targets:
+    for path, target in targets.items():
         print(target, flush=True)
         try:
             kernel = load_target(target, args.bundle)
@@ -44,14 +47,30 @@ def run(args: argparse.Namespace) -> int:
             print(f"fmhagen: error: {error}", file=sys.stderr)
             failed.append(target.module.name)
             continue
-        if not _report(target, kernel, args.case):
+        if not _report_and_record(path, target, kernel, args):
             failed.append(target.module.name)
     summary = f"{len(targets) - len(failed)} of {len(targets)} kernels passed"
     print(f"{summary}; failed: {', '.join(failed)}" if failed else summary)
     return 1 if failed else 0
 
 
-def _report(target: Target, kernel: "Kernel", names: Collection[str] | None) -> bool:
+def _report_and_record(path: Path, target: Target, kernel: "Kernel", args: argparse.Namespace) -> bool:
+    """Any miss or fault is recorded, but only a run of every case is a pass."""
+    import torch
+
+    device = next(iter(kernel.sm_counts))
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    try:
+        verdicts = _report(target, kernel, args.case)
+    except KernelError:
+        print(f"  {records.keep(path, target, args.bundle, gpu, passed=False)}")
+        raise
+    if not all(verdicts) or not args.case:
+        print(f"  {records.keep(path, target, args.bundle, gpu, all(verdicts))}")
+    return bool(verdicts) and all(verdicts)
+
+
+def _report(target: Target, kernel: "Kernel", names: Collection[str] | None) -> list[bool]:
     from fmhagen.emulate import schedules_for
     from fmhagen.verify import verify
 
@@ -67,4 +86,4 @@ def _report(target: Target, kernel: "Kernel", names: Collection[str] | None) -> 
         print("\n".join(lines), flush=True)
     if not verdicts:
         print("  FAIL none of the named cases applies to this kernel")
-    return bool(verdicts) and all(verdicts)
+    return verdicts
