@@ -19,7 +19,7 @@ from fmhagen.emulate import EmulationFault, Emulator, Schedule, schedules, under
 from tools import peer
 
 # The peer picks the widest swizzle that divides a row, so these cover 128, 64 and 32 bytes, K-major and MN-major.
-HEAD_DIMS = (64, 128, 96, 80)
+DTYPES = {128: "bfloat16", 64: "float16", 96: "bfloat16", 80: "bfloat16"}  # by head_dim
 LENGTHS = ((256, 256), (300, 777), (1024, 1024))
 ROLES = {"warps 0-3": range(4), "warps 4-7": range(4, 8), "warps 8-11": range(8, 12)} | {
     f"warp {warp}": [warp] for warp in range(12, 16)
@@ -59,8 +59,8 @@ def compile_all(folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
         workdir = Path(name)
-        for head_dim in HEAD_DIMS:
-            ptx = peer.export(head_dim, workdir)
+        for head_dim in DTYPES:
+            ptx = peer.export(head_dim, DTYPES[head_dim], workdir)
             link(ptx, workdir, folder / f"d{head_dim}.so")
             for label, tamper in TAMPERINGS.items() if head_dim == 128 else ():
                 if tamper(ptx) == ptx:
@@ -83,7 +83,8 @@ def error_of(library: Path, head_dim: int, seq_q: int, seq_k: int, schedule: Sch
 
     from fmhagen.runtime.loader import open_library
 
-    q, k, v = (torch.randn(2, n, 3, head_dim, dtype=torch.bfloat16, device="cuda") for n in (seq_q, seq_k, seq_k))
+    dtype = getattr(torch, DTYPES[head_dim])
+    q, k, v = (torch.randn(2, n, 3, head_dim, dtype=dtype, device="cuda") for n in (seq_q, seq_k, seq_k))
     out, lse = torch.full_like(q, torch.nan), torch.empty(2, 3, seq_q, device="cuda")
     scale = head_dim**-0.5
     unused = [*[None] * 10, (None, None), *[None] * 7]
@@ -98,14 +99,14 @@ def error_of(library: Path, head_dim: int, seq_q: int, seq_k: int, schedule: Sch
 
 def run_all(folder: Path) -> int:
     failures = 0
-    for head_dim in HEAD_DIMS:
+    for head_dim in DTYPES:
         for schedule in schedules(ROLES):
             try:
                 errors = [error_of(folder / f"d{head_dim}.so", head_dim, *lengths, schedule) for lengths in LENGTHS]
                 passed, seen = all(error <= RIGHT for error in errors), " ".join(f"{error:.1e}" for error in errors)
             except EmulationFault as fault:
                 passed, seen = False, str(fault)
-            print(f"{'ok  ' if passed else 'FAIL'} d{head_dim}, {schedule.name}: {seen}")
+            print(f"{'ok  ' if passed else 'FAIL'} d{head_dim} {DTYPES[head_dim]}, {schedule.name}: {seen}")
             failures += not passed
     for label in TAMPERINGS:
         try:

@@ -45,7 +45,7 @@ def describe(name: str, loop: Counter[str]) -> str:
 
 
 def main(workdir: Path) -> int:
-    peer.export(128, workdir)
+    peer.export(128, "bfloat16", workdir)
     theirs = softmax_loop(workdir / "peer.cubin")
     print(describe("FlashAttention-4", theirs))
     failed = False

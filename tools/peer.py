@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def export(head_dim: int, workdir: Path) -> str:
+def export(head_dim: int, dtype: str, workdir: Path) -> str:
     """Write peer.o and peer.cubin into `workdir`, and return the PTX. Call this before the DSL is imported."""
     os.environ.update(FLASH_ATTENTION_ARCH="sm_100a", FLASH_ATTENTION_NUM_SMS="132")
     os.environ.update(CUTE_DSL_ARCH="sm_100a", CUTE_DSL_KEEP="ptx,cubin", CUTE_DSL_DUMP_DIR=str(workdir))
@@ -14,7 +14,7 @@ def export(head_dim: int, workdir: Path) -> str:
 
     forward.compile_cache = {}
     with FakeTensorMode():
-        q = torch.empty(2, 8192, 16, head_dim, dtype=torch.bfloat16, device="cuda")
+        q = torch.empty(2, 8192, 16, head_dim, dtype=getattr(torch, dtype), device="cuda")
         forward(q, q, q, causal=True, return_lse=True)
     (compiled,) = forward.compile_cache.values()
     compiled.export_to_c(str(workdir / "peer.o"), "peer", host_cpu="x86-64")
