@@ -2,9 +2,11 @@
 
 import os
 
+from fmhagen import serving
+from fmhagen.codegen.document import read_document
+from fmhagen.runtime import loader, ops
 from fmhagen.runtime.kernel import Kernel
-from fmhagen.runtime.loader import load_target
-from fmhagen.sources import Source, target_of
+from fmhagen.sources import Source, module_of, path_of, target_of
 
 
 def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bool = False) -> Kernel:
@@ -13,4 +15,9 @@ def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bo
     With `bundle` (by default FMHAGEN_BUNDLE) the kernel comes from that folder and nothing is compiled. Otherwise it
     is compiled once, into the disk cache. `emulate` runs an sm_100a kernel on a Hopper GPU, slowly.
     """
-    return load_target(target_of(spec, emulate), bundle)
+    path = path_of(spec)
+    document = None if path.suffix == ".py" else read_document(path)
+    module = serving.module_of(document) if document else module_of(path)
+    serving.record(path.name, (document or module).text)
+    target = target_of(module, emulate)
+    return ops.traceable(loader.load_target(target, bundle, document.text if document else ""), target.key)

@@ -1,0 +1,71 @@
+"""What keeps a server's start short: a record of the specs that it uses, and modules that are rendered only once."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+import fmhagen.codegen
+from fmhagen.codegen.check import plan_document
+from fmhagen.codegen.document import Document
+from fmhagen.codegen.render import render
+from fmhagen.runtime.cache import private_root
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.module import Module
+
+
+def record(name: str, text: str) -> None:
+    """Save a spec or a module in the folder that FMHAGEN_RECORD names, beside any other of the same name."""
+    if not (setting := os.environ.get("FMHAGEN_RECORD")):
+        return
+    folder = Path(setting).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            draft = Path(scratch, name)
+            draft.write_bytes(text.encode())
+            _link_into(folder, draft)
+    except OSError as error:
+        raise KernelError(f"cannot record {name} in FMHAGEN_RECORD's folder {folder}: {error.strerror}") from None
+
+
+def _link_into(folder: Path, draft: Path) -> None:
+    """A link appears whole and replaces nothing, so processes can record into one folder with no lock."""
+    others = (f"{draft.stem}_{number}{draft.suffix}" for number in itertools.count(2))
+    for name in itertools.chain([draft.name], others):
+        with contextlib.suppress(FileExistsError):
+            (folder / name).hardlink_to(draft)
+        if (folder / name).read_bytes() == draft.read_bytes():
+            return
+
+
+def module_of(document: Document) -> Module:
+    """The spec's module. Rendering takes longer than all the rest of a load, so the cache keeps the text if it can."""
+    name = Path(document.path).stem
+    key = _sha256(_compiler_digest() + document.text)
+    with contextlib.suppress(KernelError, OSError, UnicodeDecodeError):
+        checksum, _, text = (private_root() / "modules" / key).read_text(encoding="utf-8").partition("\n")
+        if checksum == _sha256(key + text):
+            return Module.parse(name, text)
+    text = render(plan_document(document))
+    with contextlib.suppress(KernelError, OSError):  # a host that runs from a bundle may have nowhere to write
+        folder = private_root() / "modules"
+        folder.mkdir(exist_ok=True)
+        (folder / key).write_text(f"{_sha256(key + text)}\n{text}", encoding="utf-8")
+    return Module.parse(name, text)
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(fmhagen.codegen.__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".j2"):
+            digest.update(f"{path.name}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
