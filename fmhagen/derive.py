@@ -75,7 +75,7 @@ def traits_of(
             softcap,
             sinks is not None,
             score,
-            tuple(parameters) if parameters else (),
+            () if parameters is None else tuple(parameters.keys()),
             cu_seqlens_q is not None,
             seqlens_k is not None,
             None if page_table is None else k.shape[1],
@@ -83,7 +83,7 @@ def traits_of(
             return_lse,
         )
     except (AttributeError, IndexError, RuntimeError):
-        _check_operands({"q": q, "k": k, "v": v}, cu_seqlens_q)
+        _name_the_fault({"q": q, "k": k, "v": v}, cu_seqlens_q, parameters)
         raise
 
 
@@ -179,7 +179,7 @@ def _is_distance(value: object) -> bool:
     return value is None or (isinstance(value, int) and not isinstance(value, bool) and value >= 0)
 
 
-def _check_operands(operands: Mapping[str, object], cu_seqlens_q: object) -> None:
+def _name_the_fault(operands: Mapping[str, object], cu_seqlens_q: object, parameters: object) -> None:
     for name, tensor in operands.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}") from None
@@ -189,6 +189,8 @@ def _check_operands(operands: Mapping[str, object], cu_seqlens_q: object) -> Non
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be (batch, seq, heads, dim)") from None
     if not isinstance(cu_seqlens_q, Tensor | None):
         raise TypeError(f"cu_seqlens_q must be a torch.Tensor, not {type(cu_seqlens_q).__name__}") from None
+    if not isinstance(parameters, Mapping | None):
+        raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}") from None
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,9 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's function on (..., heads, seq, dim) tensors, where `is_causal` lines the first query up with the first key.
+    """Torch's function, on (..., heads, seq, dim) tensors. A mask, dropout and gradients are errors.
 
-    A mask, dropout and gradients are errors.
+    As in torch, `is_causal` lines the first query up with the first key.
     """
     if attn_mask is not None:
         raise ValueError(

@@ -1,11 +1,6 @@
-"""`attn_implementation="fmhagen"` for Hugging Face Transformers.
+"""`attn_implementation="fmhagen"` for Hugging Face Transformers."""
 
-A model asks a backend for a mask once a step, and passes it to the backend's attention in each layer. Ours is no
-tensor but a description: the band that a query sees, and where each sequence lies inside its padding.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,14 +11,12 @@ from fmhagen.runtime import ops
 from fmhagen.sdpa import autocast
 
 try:
-    from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
-    from transformers.utils.import_utils import is_tracing
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from fmhagen.transformers_masks import OTHERWISE, Visible, describe_mask
 except ImportError as error:
     raise ImportError(f"this needs Transformers 5.17 or later: pip install 'fmhagen[transformers]' ({error})") from None
 
-Band = tuple[int | None, int | None]
-
-_OTHERWISE = 'use attn_implementation="sdpa" or "eager" for this'
 # Arguments that would change the result. Models also pass many that mean nothing to attention.
 _REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q")
 
@@ -31,121 +24,7 @@ _REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q")
 def register_transformers() -> None:
     """Let Transformers' models take `attn_implementation="fmhagen"`."""
     AttentionInterface.register("fmhagen", _attend)
-    AttentionMaskInterface.register("fmhagen", _describe_mask)
-
-
-class Spans(NamedTuple):
-    """A padded batch as a ragged one. Each row makes three sequences, with these boundaries inside the row:
-
-    its queries and keys; the queries in its right padding, with no keys; the keys up to the next row's, with no queries.
-    """
-
-    queries: Tensor  # cu_seqlens_q
-    keys: Tensor  # counted from the start of the row
-    rows: Tensor
-
-
-class Visible(NamedTuple):
-    band: Band
-    keys: int | None = None  # how many hold anything, where that is the same in every row
-    spans: Spans | None = None
-
-    @property
-    def ndim(self) -> int:
-        """Transformers leaves a mask alone unless it has two dimensions."""
-        return 4
-
-
-def _describe_mask(
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Visible | None = None,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> Visible:
-    if isinstance(attention_mask, Visible):  # with a static cache, `generate` has been here before the model
-        return attention_mask
-    left, right = _band_of(mask_function)
-    # The diagonal ends at the last query's own key. Past it, a static cache is still empty.
-    diagonal_end = None if left is None and right is None else q_offset + q_length - kv_offset
-    written = diagonal_end if right == 0 else kv_length
-    if isinstance(written, int | torch.SymInt) and _is_whole(attention_mask, kv_offset + written):
-        if diagonal_end is None or written == diagonal_end:
-            return Visible((left, right), keys=written)
-    present = (torch.arange(kv_length, device=device) < written).expand(batch_size, -1)
-    if attention_mask is not None:
-        padded = torch.nn.functional.pad(attention_mask.bool(), (0, kv_offset + kv_length - attention_mask.shape[1]))
-        present = present & padded[:, kv_offset:]
-    return Visible((left, right), spans=_spans(present, q_length, diagonal_end))
-
-
-@torch.compiler.assume_constant_result
-def _band_of(function: Callable[..., Any]) -> Band:
-    """Transformers composes a mask from closures. Reading those is exact, and evaluates no seq x seq matrix."""
-    if function is masking_utils.causal_mask_function:
-        return None, 0
-    if function is masking_utils.bidirectional_mask_function:
-        return None, None
-    maker, setting = _unmake(function)
-    if maker == "sliding_window_overlay":
-        return setting - 1, None
-    if maker == "sliding_window_bidirectional_overlay":
-        return setting, setting
-    if maker == "and_masks":
-        left, right = (
-            min((limit for limit in side if limit is not None), default=None)
-            for side in zip(*map(_band_of, setting), strict=True)
-        )
-        return left, right
-    if maker == "or_masks" and len(setting) == 2:
-        maker, blocks = _unmake(setting[1])
-        if maker == "blockwise_overlay" and (blocks < 0).all():  # a multimodal model's prompt with no image in it
-            return _band_of(setting[0])
-    raise ValueError(f"fmhagen has causal, sliding and full masks, and this one comes from {maker}: {_OTHERWISE}")
-
-
-def _unmake(function: Callable[..., Any]) -> tuple[str, Any]:
-    """The function of masking_utils that made this one, and its argument."""
-    name = getattr(function, "__qualname__", repr(function))
-    cells = getattr(function, "__closure__", None)
-    if not cells or function.__module__ != masking_utils.__name__:
-        return f"{function.__module__}.{name}", None
-    return name.partition(".")[0], cells[0].cell_contents
-
-
-def _is_whole(attention_mask: Tensor | None, length: int) -> bool:
-    """Whether there is no padding. A trace cannot look, and so takes the way that is right for any."""
-    if attention_mask is None:
-        return True
-    return not is_tracing(attention_mask) and attention_mask.shape[1] >= length and bool(attention_mask.all())
-
-
-def _spans(present: Tensor, q_length: int, diagonal_end: int | Tensor | None) -> Spans:
-    batch, kv_length = present.shape
-    positions, rows = (torch.arange(count, device=present.device) for count in (kv_length, batch))
-    start = present.byte().argmax(1)
-    end = start + present.sum(1)
-    whole = (present == ((positions >= start[:, None]) & (positions < end[:, None]))).all()
-    _require(whole, "attention_mask has padding between tokens, and fmhagen takes it only before and after them")
-    queries = torch.full_like(end, q_length)
-    if diagonal_end is not None:
-        _require((end <= diagonal_end).all(), "fmhagen's windows cannot reach keys that come after the last query")
-        queries = (queries + end - diagonal_end).clamp(min=0)
-    first = rows * q_length
-    columns = ((first, first + queries, first + q_length), (start, end, end), (rows, rows, rows))
-    return Spans(*(torch.stack(column, dim=1).flatten().int() for column in columns))
-
-
-def _require(condition: Tensor, message: str) -> None:
-    if is_tracing(condition):
-        torch._assert_async(condition, message)
-    elif not condition:
-        raise ValueError(f"{message}: {_OTHERWISE}")
+    AttentionMaskInterface.register("fmhagen", describe_mask)
 
 
 def _attend(
@@ -165,24 +44,26 @@ def _attend(
     visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, others)
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.detach().float()
+    if visible.shape is not None and visible.shape != (q.shape[0], q.shape[1], k.shape[1]):
+        raise ValueError(f"this layer has other queries or keys than its mask was made for: {OTHERWISE}")
     if visible.spans is not None:
         padded = _padded_op if ops.is_traced(q) else _padded
         return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
-    if visible.keys is not None and visible.keys != k.shape[1] and visible.band[1] == 0:
-        k, v = k[:, : visible.keys], v[:, : visible.keys]
+    if visible.written is not None:
+        k, v = k[:, : visible.written], v[:, : visible.written]
     return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
 
 
 def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, Any]) -> None:
     if not (attention_mask is None or isinstance(attention_mask, Visible)):
-        raise ValueError(f"fmhagen reads no mask tensor but the model's 2D attention_mask: {_OTHERWISE}")
+        raise ValueError(f"fmhagen reads no mask tensor but the model's 2D attention_mask: {OTHERWISE}")
     if dropout:
-        raise ValueError(f"fmhagen has no dropout: call model.eval(), or {_OTHERWISE}")
+        raise ValueError(f"fmhagen has no dropout: call model.eval(), or {OTHERWISE}")
     if others.get("output_attentions"):
         raise ValueError('fmhagen never stores attention weights: use attn_implementation="eager" for them')
     for name in _REFUSED:
         if others.get(name) is not None:
-            raise ValueError(f"fmhagen's attention takes no {name}: {_OTHERWISE}")
+            raise ValueError(f"fmhagen's attention takes no {name}: {OTHERWISE}")
 
 
 def _without_mask(module: torch.nn.Module, others: dict[str, Any]) -> Visible:
@@ -219,7 +100,7 @@ def _padded(
         cu_seqlens_k=keys.add(rows, alpha=pitch),
         decode=q.shape[1] <= DECODE_TOKENS,
     )
-    return out.unflatten(0, q.shape[:2])
+    return torch.unflatten(out, 0, q.shape[:2])
 
 
 def _pitch(tensor: Tensor) -> int | None:

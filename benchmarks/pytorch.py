@@ -1,0 +1,144 @@
+"""What fmhagen costs a PyTorch program, and what it gains a model. Run as `python -m benchmarks.pytorch`.
+
+load: the time to load a kernel from the cache or from FMHAGEN_BUNDLE. Run it twice: the first run fills the cache.
+host: the host's time for a warm call, beside torch's SDPA.
+prefill: a Gemma 4 text model on 16k tokens, under each attention that Transformers offers for it.
+"""
+
+import argparse
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import fmhagen
+from fmhagen.bench import timing
+
+TOKENS = 16384
+PREFILL = timing.Method(rounds=3, burst_seconds=0.1, rest_seconds=0.1)
+# Each is an attn_implementation and further arguments of the model. FlashAttention refuses head_dim 512.
+ATTENTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "fmhagen": ("fmhagen", {}),
+    "eager": ("eager", {}),
+    "sdpa": ("sdpa", {}),
+    "flex_attention": ("flex_attention", {}),
+    "flex_attention, small blocks": (
+        "flex_attention",
+        {"kernel_options": {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2}},
+    ),
+}
+
+
+def load() -> None:
+    for module in ("tvm_ffi", "fmhagen.api", "fmhagen.functional"):
+        importlib.import_module(module)
+    q, k, v = _inputs(128)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    kernel = fmhagen.load("hd128_causal_sm90")
+    loaded = time.perf_counter()
+    kernel(q, k, v)
+    torch.cuda.synchronize()
+    called = time.perf_counter()
+    fmhagen.attention(q, k, v, causal=True)
+    torch.cuda.synchronize()
+    print(f"first load: {(loaded - start) * 1e3:.1f} ms, and its first call {(called - loaded) * 1e3:.1f} ms")
+    print(f"then the first call of attention, load included: {(time.perf_counter() - called) * 1e3:.1f} ms")
+
+
+def host() -> None:
+    kernel = fmhagen.load("hd128_causal_sm90")
+    q, k, v = _inputs(128)
+    one, _, _ = _inputs(1)
+    q_t, k_t, v_t, one_t = (tensor.transpose(1, 2) for tensor in (q, k, v, one))
+    calls: dict[str, Callable[[], object]] = {
+        "torch's SDPA": lambda: scaled_dot_product_attention(q_t, k_t, v_t, is_causal=True),
+        "a loaded kernel": lambda: kernel(q, k, v),
+        "attention": lambda: fmhagen.attention(q, k, v, causal=True),
+        "scaled_dot_product_attention": lambda: fmhagen.scaled_dot_product_attention(q_t, k_t, v_t, is_causal=True),
+        "one query: torch's SDPA": lambda: scaled_dot_product_attention(one_t, k_t, v_t),
+        "one query: attention": lambda: fmhagen.attention(one, k, v, causal=True),
+    }
+    for name, seconds in host_seconds(calls).items():
+        print(f"{name:<30} {seconds * 1e6:5.1f} us")
+
+
+def host_seconds(calls: Mapping[str, Callable[[], object]], rounds: int = 21, burst: int = 100) -> dict[str, float]:
+    """Bursts are too short to fill the GPU's queue, so the host never waits in one."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            samples[name].append((time.perf_counter() - start) / burst)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def prefill() -> None:
+    report_prefill(prefills())
+
+
+def prefills() -> dict[str, Callable[[], torch.Tensor]]:
+    """A warm forward pass, to the last token's logits, for each attention that can run it."""
+    import transformers
+
+    fmhagen.register_transformers()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Gemma4TextConfig(), dtype=torch.bfloat16)
+        tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
+    for layer in model.eval().model.layers:  # random weights would give unscaled scores a spread of 16 and more
+        layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
+
+    @torch.no_grad()
+    def forward(implementation: str, arguments: dict[str, Any]) -> torch.Tensor:
+        model.config._attn_implementation = implementation
+        logits: torch.Tensor = model(tokens, logits_to_keep=1, **arguments).logits
+        return logits.float()
+
+    ready: dict[str, Callable[[], torch.Tensor]] = {}
+    for name, attention in ATTENTIONS.items():
+        try:
+            forward(*attention)
+        except RuntimeError as error:
+            print(f"{name} cannot run: {str(error)[:300]}")
+        else:
+            ready[name] = functools.partial(forward, *attention)
+    return ready
+
+
+def report_prefill(contenders: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+    seconds, sdpa = timing.compare(contenders, PREFILL), contenders["sdpa"]()
+    for name, forward in contenders.items():
+        difference = (forward() - sdpa).norm() / sdpa.norm()
+        gain = seconds[name] / seconds["fmhagen"]
+        print(f"{name:<30} {seconds[name] * 1e3:6.0f} ms, {gain:.2f} of fmhagen's; logits {difference:.1e} from sdpa's")
+
+
+def _inputs(seq: int) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randn(1, seq, 8, 128, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (load, host, prefill)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    if not torch.cuda.is_available():
+        parser.exit(1, "error: this needs a Hopper GPU, and torch finds none\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for name, part in parts.items():
+        if only in (None, name):
+            part()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Recording specs, forbidding compilation, and the cache of rendered modules. test_bundle.py has damage and privacy."""
+
+import io
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from fakes import TOY
+from test_compile import pretend_gpus
+
+import fmhagen
+from fmhagen import functional, serving
+from fmhagen.cli import main
+from fmhagen.codegen.document import parse_document
+from fmhagen.runtime import compiler, loader
+from fmhagen.runtime.bundle import Bundle
+from fmhagen.sources import module_of
+
+SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 64\n"
+
+
+@pytest.fixture(autouse=True)
+def compilations(monkeypatch, tmp_path):
+    """The real loader, cache and bundles, around a compiler and a launch that do nothing."""
+    done = []
+
+    def compile_module(module, workdir, emulator):
+        done.append(module.name)
+        (workdir / "library").write_text(module.digest)
+        return compiler.Build(workdir / "library", None, None, "13.0", 32, 0, 1.0, "")
+
+    pretend_gpus(monkeypatch, (9, 0))
+    monkeypatch.setattr(compiler, "compile_module", compile_module)
+    monkeypatch.setattr(loader, "open_library", lambda library: lambda *arguments: None)
+    monkeypatch.setattr(functional, "_KERNELS", {})
+    monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("FMHAGEN_RECORD", "FMHAGEN_NO_COMPILE"):
+        monkeypatch.delenv(name, raising=False)
+    return done
+
+
+@pytest.fixture
+def attend(monkeypatch):
+    """Calls `attention` as a new process would."""
+    monkeypatch.setattr(loader, "arch_of", lambda device: "sm_90a")
+    monkeypatch.setattr(loader, "suitable_gpus", lambda target: {torch.device("cpu"): 132})
+
+    def call(**options):
+        functional._KERNELS.clear()
+        fmhagen.attention(*torch.zeros(3, 1, 9, 2, 64, dtype=torch.bfloat16), **options)
+
+    return call
+
+
+def test_record_then_compile_then_serve(attend, compilations, tmp_path, monkeypatch):
+    def program():
+        attend(causal=True)
+        attend(window=(7, 0))
+        attend(causal=True)
+        fmhagen.load("hd128_causal_sm90")
+        fmhagen.load(TOY)
+
+    monkeypatch.setenv("FMHAGEN_RECORD", str(tmp_path / "used"))
+    program()
+    used = sorted((tmp_path / "used").iterdir())
+    assert [path.stem for path in used] == sorted(compilations) and len(used) == 4
+
+    assert main(["compile", *map(str, used), "-o", str(tmp_path / "kernels")]) == 0
+    compilations.clear()
+    monkeypatch.setenv("FMHAGEN_BUNDLE", str(tmp_path / "kernels"))
+    monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(used[0] / "cannot be made"))
+    program()
+    with pytest.raises(fmhagen.KernelError, match=r"(?s)does not hold.*Its spec is:\narch: sm_90a.*softcap: 5\.0"):
+        attend(softcap=5)
+    assert not compilations
+
+
+def test_no_compile_allows_the_cache_and_prints_what_it_lacks(attend, compilations, tmp_path, monkeypatch):
+    attend(causal=True)
+    monkeypatch.setenv("FMHAGEN_NO_COMPILE", "1")
+    attend(causal=True)
+    with pytest.raises(fmhagen.KernelError, match="FMHAGEN_NO_COMPILE forbids") as refusal:
+        attend(window=8)
+    assert len(compilations) == 1
+
+    # What it printed is the spec to compile.
+    (tmp_path / "missing.yaml").write_text(str(refusal.value).partition("Its spec is:\n")[2])
+    monkeypatch.setenv("FMHAGEN_NO_COMPILE", "0")
+    fmhagen.load(tmp_path / "missing.yaml")
+    monkeypatch.setenv("FMHAGEN_NO_COMPILE", "1")
+    attend(window=8)
+    assert len(compilations) == 2
+
+
+def test_no_compile_holds_for_a_damaged_entry_and_for_load(tmp_path, monkeypatch):
+    (tmp_path / "mine.yaml").write_text(SPEC)
+    fmhagen.load(tmp_path / "mine.yaml")
+    next(tmp_path.glob("cache/*/*/*.so")).write_text("damaged")
+    monkeypatch.setenv("FMHAGEN_NO_COMPILE", "1")
+    with pytest.raises(fmhagen.KernelError, match=f"(?s)does not hold mine.*{SPEC.strip()}"):
+        fmhagen.load(tmp_path / "mine.yaml")
+
+
+def test_threads_that_miss_together_compile_once(compilations):
+    with ThreadPoolExecutor(6) as pool:
+        kernels = list(pool.map(fmhagen.load, ["hd128_causal_sm90"] * 6))
+    assert len({kernel.key for kernel in kernels}) == len(compilations) == 1
+
+
+def test_a_bundle_for_the_other_architecture_is_refused_by_name(tmp_path):
+    for arch in ("sm_90a", "sm_100a"):
+        (tmp_path / arch).mkdir()
+        (tmp_path / arch / "mine.yaml").write_text(SPEC.replace("sm_90a", arch))
+    assert main(["compile", str(tmp_path / "sm_100a"), "-o", str(tmp_path / "kernels")]) == 0
+    with pytest.raises(
+        fmhagen.KernelError, match=r"kernels was compiled for sm_100a, and does not hold mine \(sm_90a\)"
+    ):
+        fmhagen.load(tmp_path / "sm_90a" / "mine.yaml", tmp_path / "kernels")
+
+
+def test_records_of_one_name_replace_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FMHAGEN_RECORD", str(tmp_path / "used"))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(serving.record, ["mine.yaml"] * 24, "abc" * 8))
+    recorded = {path.name: path.read_text() for path in (tmp_path / "used").iterdir()}
+    assert (sorted(recorded), sorted(recorded.values())) == (["mine.yaml", "mine_2.yaml", "mine_3.yaml"], [*"abc"])
+
+
+def test_a_record_that_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("FMHAGEN_RECORD", str(TOY))
+    with pytest.raises(fmhagen.KernelError, match=r"cannot record toy\.py in FMHAGEN_RECORD's folder"):
+        fmhagen.load(TOY)
+
+
+def test_a_module_is_rendered_again_only_if_damaged_or_stale(tmp_path, monkeypatch):
+    renders, render = [], serving.render
+    monkeypatch.setattr(serving, "render", lambda plan: renders.append(plan) or render(plan))
+    (tmp_path / "mine.yaml").write_text(SPEC)
+    digest = module_of(tmp_path / "mine.yaml").digest
+
+    def renders_after_a_load():
+        assert serving.module_of(parse_document(SPEC, "mine.yaml")).digest == digest
+        return len(renders)
+
+    assert [renders_after_a_load(), renders_after_a_load()] == [1, 1]
+    (kept,) = (tmp_path / "cache" / "modules").iterdir()
+    for count, damaged in enumerate([kept.read_bytes()[:-20], b"\xff", b""], start=2):
+        kept.write_bytes(damaged)
+        assert [renders_after_a_load(), renders_after_a_load()] == [count, count]
+    monkeypatch.setattr(serving, "_compiler_digest", lambda: "another version")
+    assert renders_after_a_load() == 5
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_compile_draws_a_progress_bar_on_a_terminal_only(terminal, tmp_path, monkeypatch, capsys):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    assert main(["compile", "hd128_causal_sm90", str(TOY), "-o", str(tmp_path / "kernels")]) == 0
+    assert ("2/2" in screen.getvalue(), bool(screen.getvalue())) == (terminal, terminal)
+    assert len(capsys.readouterr().out.splitlines()) == len(Bundle(tmp_path / "kernels").entries()) == 2
