@@ -109,9 +109,10 @@ def _lookup(values: Any, key: Key) -> Any:
 def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
     """The lines that list the refusal's fixes: those that work, one for each setting."""
     offers: dict[object, tuple[str, str]] = {}
-    for fix in refusal.fixes:
+    for guess in refusal.fixes:
+        fix = _less_needless_removals(guess, values)
         setting = (fix.key, *fix.changes)
-        if setting not in offers and (plan := try_plan(edited := apply_fix(values, fix))):
+        if fix.changes and setting not in offers and (plan := try_plan(edited := apply_fix(values, fix))):
             offers[setting] = _as_typed(fix, edited), refusal.measure(plan) if refusal.measure else ""
     if not offers:
         return []
@@ -119,6 +120,11 @@ def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
     heading = "any one of these fits:" if len(offers) > 1 else "this fits:"
     lines = [f"  {edit:<{width}}    {measure}".rstrip() for edit, measure in offers.values()]
     return [heading if alone else f"with the other errors mended, {heading}", *lines]
+
+
+def _less_needless_removals(fix: Fix, values: Values) -> Fix:
+    present = {name for name in fix.changes if _lookup(values, (*fix.key, name)) is not _ABSENT}
+    return Fix(fix.key, {name: value for name, value in fix.changes.items() if value is not None or name in present})
 
 
 def _as_typed(fix: Fix, edited: Values) -> str:

@@ -30,6 +30,7 @@ _PLAINER = {
     "expected <block end>": "this does not belong to the mapping above it: check the indent",
     "expected ',' or": "this bracket is not closed, or lacks a comma between two of its entries",
     "found unexpected end": "this quote is not closed",
+    "found character '`'": "a backtick has no meaning here: if it is a Markdown fence, delete the line",
     "but found another document": "a second document starts here, and a file holds one spec",
 }
 
@@ -71,14 +72,18 @@ def read_document(path: Path) -> Document:
 
 
 def decode_document(data: bytes, path: str) -> Document:
-    """YAML tells its encodings apart as JSON does. Bytes of any other encoding do no harm in a comment."""
     if len(data) > MAX_BYTES:
         raise refuse_file(path, "a spec may be 1 MB at most")
-    return parse_document(data.decode(json.detect_encoding(data), "replace"), path)
+    return parse_document(decode_text(data), path)
+
+
+def decode_text(data: bytes) -> str:
+    """YAML tells its encodings apart as JSON does. Bytes of any other encoding do no harm in a comment."""
+    return re.sub(r"\r\n?|[\u2028\u2029]", "\n", data.decode(json.detect_encoding(data), "replace"))
 
 
 def parse_document(text: str, path: str) -> Document:
-    text = "\n".join(line.rstrip() for line in re.split(r"\r\n?|[\n\u2028\u2029]", text))
+    text = "\n".join(line.rstrip() for line in text.split("\n"))
     if control := _CONTROL.search(text):
         at = _position_after(text[: control.start()])
         raise report(path, text, [Problem(at, f"control character U+{ord(control[0]):04X}: a spec is plain text")])

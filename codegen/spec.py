@@ -49,6 +49,7 @@ def _no_bool(value: object) -> object:
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_no_bool)
 Size = Annotated[int, Field(ge=1, le=4096), Number]
+Columns = Annotated[int, Field(ge=8, le=4096, multiple_of=8), Number]  # TMA's strides are multiples of 16 bytes
 Offset = Annotated[int, Field(ge=0, le=4096), Number]
 Distance = Annotated[int, Field(ge=0, le=1 << 30), Number]  # so that positions stay within 32 bits
 ParameterName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,23}$")]
@@ -72,8 +73,8 @@ class Section(BaseModel):
 
 
 class HeadDim(Section):
-    qk: Size = key(..., "Columns of a query and of a key.")
-    v: Size = key(..., "Columns of a value and of the output.")
+    qk: Columns = key(..., "Columns of a query and of a key.")
+    v: Columns = key(..., "Columns of a value and of the output.")
 
 
 class Mask(Section):
@@ -194,7 +195,7 @@ class Spec(Section):
     schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
     x: dict[str, object] = {}
 
-    @field_validator("head_dim", mode="before", json_schema_input_type=Size | HeadDim)
+    @field_validator("head_dim", mode="before", json_schema_input_type=Columns | HeadDim)
     @classmethod
     def _one_head_dim(cls, value: object) -> object:
         return value if isinstance(value, dict | HeadDim) else {"qk": value, "v": value}

@@ -25,6 +25,7 @@ _WANTED = {
     "less_than_equal": "at most {le}",
     "literal_error": "{expected}",
     "model_type": "a mapping of keys to values",
+    "multiple_of": "a multiple of {multiple_of}",
     "string_pattern_mismatch": "a lower-case name of 24 characters at most",
     "string_type": "text",
     "too_long": "a list of {max_length} at most",

@@ -111,7 +111,7 @@ def check_fit(layout: MemoryMap, key: Key, arch: str, fixes: Sequence[Fix] = ())
         key,
         f"{memory.name} needs {layout.used} {memory.unit}, but {arch} has {memory.capacity}",
         label=f"ends {_past_the_end(layout).end - memory.capacity} {memory.unit} past the limit",
-        notes=["   ".join(map(str, layout.regions))],
+        notes=["   ".join(str(region) for region in layout.regions if region.size > memory.capacity // 100)],
         fixes=fixes,
         measure=lambda plan: f"{getattr(plan, memory.name.lower()).used} {memory.unit}",
     )

@@ -14,6 +14,5 @@ ELEMENT_BYTES = 2  # bf16 and fp16
 MBARRIER_BYTES = 8
 MMA_K = 16
 MMA_MAX_N = 256
-TMA_ALIGN = 8  # elements: strides are multiples of 16 bytes
 SWIZZLE_COLUMNS = 64  # elements in a row of the 128-byte swizzle
 SWIZZLE_ALIGN = 1024  # bytes after which that swizzle repeats

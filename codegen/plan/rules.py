@@ -7,7 +7,6 @@ from typing import TypeVar
 from .. import score as scores
 from ..errors import Fix, Key, Refusal
 from ..spec import Spec
-from .hardware import TMA_ALIGN
 from .model import Attention
 
 T = TypeVar("T")
@@ -18,9 +17,6 @@ DEFAULT_RESCALE_THRESHOLD = 8.0  # P stays under 2^8, far from fp16's limit
 
 def read_attention(spec: Spec) -> Attention:
     dims, mask, softmax = spec.head_dim, spec.mask, spec.softmax
-    for name, size in dims:
-        if size % TMA_ALIGN:
-            raise Refusal(("head_dim", name), f"head_dim {size} is not a multiple of {TMA_ALIGN}, which TMA needs")
     if spec.operands.v == "k" and dims.v > dims.qk:
         raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
     score = _read_score(spec)

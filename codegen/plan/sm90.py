@@ -111,7 +111,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     if keys[0] % step or keys[0] > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
-    q_sources = choose(("operands", "q"), spec.operands.q, ["smem", "rmem"], where)[:1]
+    q_sources = [spec.operands.q or "smem"]
     p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
     return [Shape(*shape) for shape in product(rows, keys, q_sources, p_sources) if shape[1] % step == 0]
 
