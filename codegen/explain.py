@@ -1,25 +1,55 @@
 """A plan for people (`explain`, and each module's docstring) and for programs (`explain --json`)."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from . import score
+from .estimate import estimate
 from .plan.allocator import MemoryMap, Region
 from .plan.model import Attention, Plan
 from .plan.warps import Role
 
 
 def describe(plan: Plan) -> str:
-    sections = [_title(plan.attention), _choices(plan), _roles(plan), _channels(plan)]
-    if plan.tmem:
-        sections.append(_memory(plan.tmem, f"{plan.tmem.used} used, {plan.tmem_allocated} allocated"))
-    sections.append(_memory(plan.smem, f"{plan.smem.used} used of {plan.smem.memory.capacity}"))
-    return "\n\n".join(sections)
+    sections = [title(plan.attention), _choices(plan), _roles(plan), _channels(plan)]
+    return "\n\n".join([*sections, *(_memory(plan, layout) for layout in (plan.tmem, plan.smem) if layout)])
+
+
+def resources(module: str) -> dict[str, str]:
+    """What `describe` wrote into a module's docstring, by name. SMEM addresses only follow from the sizes."""
+    found: dict[str, str] = {}
+    for section in module.partition('"""')[2].partition('"""')[0].split("\n\n")[1:]:
+        heading, *rows = section.split("\n")
+        name, _, summary = heading.partition(": ")
+        found |= {name: summary} if summary else {}
+        for cells in (re.split(r"\s{2,}", row.strip()) for row in rows):
+            match name.partition(" ")[0], cells:
+                case "Choices", [choice, value]:
+                    found[choice] = value
+                case "Warps", [warps, role, registers, *_]:
+                    found[f"{role} role"] = f"warps {warps}, {registers}"
+                case "Channels", [channel, _, slots]:
+                    found[f"{channel} channel"] = slots
+                case "SMEM" | "TMEM" as memory, [region, span, size] if not region.endswith("barriers"):
+                    found[f"{region} in {memory}"] = f"{size} at {span}" if memory == "TMEM" else size
+    return found
+
+
+def describe_step(plan: Plan) -> str:
+    rows = [[unit, f"{cycles} cycles"] for unit, cycles in estimate(plan).cycles.items()]
+    return _table(bound(plan), rows)
+
+
+def bound(plan: Plan) -> str:
+    step = estimate(plan)
+    units = " and ".join(step.bounds)
+    return f"Estimate: a KV step is bound by {units}, at {step.share_of_peak:.0%} of the tensor cores' peak"
 
 
 def as_json(plan: Plan) -> dict[str, object]:
-    attention = plan.attention
+    attention, step = plan.attention, estimate(plan)
     return {
         "arch": attention.arch,
         "dtype": attention.dtype,
@@ -52,6 +82,7 @@ def as_json(plan: Plan) -> dict[str, object]:
             "regions": _regions_json(plan.tmem) if plan.tmem else [],
         },
         "smem": {"bytes": plan.smem.used, "regions": _regions_json(plan.smem)},
+        "estimate": {"cycles": step.cycles, "bounds": step.bounds, "share_of_peak": round(step.share_of_peak, 3)},
     }
 
 
@@ -59,7 +90,7 @@ def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
     return [asdict(region) | {"end": region.end} for region in layout.regions]
 
 
-def _title(attention: Attention) -> str:
+def title(attention: Attention) -> str:
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
@@ -72,7 +103,9 @@ def _title(attention: Attention) -> str:
         "unnormalized": not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]
-    return textwrap.fill(f"Attention {'decode' if attention.decode else 'forward'} for {attention.arch}: {', '.join(parts)}.", 116)
+    return textwrap.fill(
+        f"Attention {'decode' if attention.decode else 'forward'} for {attention.arch}: {', '.join(parts)}.", 116
+    )
 
 
 def _mask(attention: Attention) -> str:
@@ -88,7 +121,7 @@ def _choices(plan: Plan) -> str:
     if plan.tile_v < plan.attention.head_dim_v:
         rows.append(["V", f"in slices of {plan.tile_v} columns"])
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
-    grown = f"when a score passes the row's maximum by 2^{plan.rescale_threshold:g}"
+    grown = f"when scores outgrow the row's maximum by 2^{plan.rescale_threshold:g}"
     rows.append(["rescale", grown if plan.rescale_threshold else "whenever a row's maximum grows"])
     if plan.polynomial_exp2:
         rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
@@ -98,10 +131,10 @@ def _choices(plan: Plan) -> str:
 
 
 def _roles(plan: Plan) -> str:
-    return _table("Warps", [[_warps(r), r.name, f"{r.registers} registers", r.job] for r in plan.roles])
+    return _table("Warps", [[warp_range(r), r.name, f"{r.registers} registers", r.job] for r in plan.roles])
 
 
-def _warps(role: Role) -> str:
+def warp_range(role: Role) -> str:
     return f"{role.first_warp}-{role.end_warp - 1}" if role.warps > 1 else str(role.first_warp)
 
 
@@ -113,9 +146,15 @@ def _channels(plan: Plan) -> str:
     return _table("Channels", rows)
 
 
-def _memory(layout: MemoryMap, summary: str) -> str:
-    rows = [[region.name, f"[{region.start}, {region.end})", _shape(region)] for region in layout.regions]
-    return _table(f"{layout.memory.name} {layout.memory.unit}: {summary}", rows)
+def _memory(plan: Plan, layout: MemoryMap) -> str:
+    widest = len(f"[{layout.memory.capacity}, {layout.memory.capacity})")  # so that a longer ring moves no other row
+    rows = [[region.name, f"[{region.start}, {region.end})".ljust(widest), _shape(region)] for region in layout.regions]
+    return _table(memory_summary(plan, layout), rows)
+
+
+def memory_summary(plan: Plan, layout: MemoryMap) -> str:
+    limit = f", {plan.tmem_allocated} allocated" if layout is plan.tmem else f" of {layout.memory.capacity}"
+    return f"{layout.memory.name} {layout.memory.unit}: {layout.used} used{limit}"
 
 
 def _shape(region: Region) -> str:

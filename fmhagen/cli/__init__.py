@@ -10,7 +10,7 @@ from fmhagen.codegen.errors import SpecError
 from fmhagen.runtime.errors import KernelError
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.
-COMMANDS = ("build", "explain", "compile", "verify", "bench")
+COMMANDS = ("build", "explain", "compile", "verify", "bench", "tune", "diff", "schema")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,19 +1,46 @@
-"""Show what the planner makes of a spec: its tiles, warp roles, and TMEM and SMEM maps."""
+"""Show what the planner makes of a spec: its tiles, warp roles, TMEM and SMEM maps, and what bounds a step."""
 
 import argparse
 import json
+import sys
+from dataclasses import asdict
 from pathlib import Path
 
-from fmhagen.codegen.build import plan_file
-from fmhagen.codegen.explain import as_json, describe
+from fmhagen import layouts
+from fmhagen.codegen import explain, picture
+from fmhagen.codegen.build import plan_file, write
+from fmhagen.codegen.errors import refuse_file
+from fmhagen.sources import path_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", metavar="SPEC", type=Path, help="a spec file")
+    parser.add_argument("spec", metavar="SPEC", help="a spec, or the name of a shipped spec")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument("--svg", metavar="FILE", type=Path, help="also draw the memories and pipelines")
+    parser.add_argument("--layouts", action="store_true", help="add the DSL's layouts of S, P and O (needs the DSL)")
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = plan_file(args.spec)
-    print(json.dumps(as_json(plan), indent=2) if args.json else describe(plan))
+    spec = path_of(args.spec)
+    plan = plan_file(spec)
+    fragments = layouts.fragments(plan) if args.layouts else []
+    if args.svg:
+        _draw(args.svg, picture.svg(plan, spec.stem))
+    if args.json:
+        more = {"layouts": [asdict(fragment) for fragment in fragments]} if fragments else {}
+        print(json.dumps(explain.as_json(plan) | more, indent=2))
+    else:
+        more_text = [layouts.describe(plan, fragments)] if fragments else []
+        print(explain.describe(plan), explain.describe_step(plan), *more_text, sep="\n\n")
     return 0
+
+
+def _draw(file: Path, svg: str) -> None:
+    """`--svg` comes just before or after the spec's name, so a slip must not cost the spec."""
+    if file.is_file() and file.stat().st_size and picture.MARK.encode() not in file.read_bytes()[:100]:
+        raise refuse_file(file, "it exists and was not drawn by fmhagen; name another file")
+    if file.exists() and not file.is_file():  # such as /dev/stdout
+        file.write_text(svg, encoding="utf-8")
+    else:
+        write({file: svg})
+    print(f"wrote {file}", file=sys.stderr)

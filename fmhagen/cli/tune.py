@@ -1,0 +1,106 @@
+"""Find a spec's fastest plan for one shape, and write it as a spec.
+
+Keys that the spec sets stay as they are. To compile on one machine and time on another, run this with
+`--compile-only --bundle B` on the first, copy B, and run it with `--bundle B` and the shape on the second.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fmhagen.cli import arguments
+from fmhagen.codegen.build import write
+from fmhagen.codegen.check import plan_document, values_of
+from fmhagen.codegen.document import read_document
+from fmhagen.codegen.errors import printable, refuse_file
+from fmhagen.codegen.estimate import estimate
+from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.errors import KernelError
+from fmhagen.sources import path_of
+from fmhagen.tune import race
+from fmhagen.tune.candidates import Candidate, candidates
+from fmhagen.tune.worker import Worker
+
+MARK = "# Tuned by fmhagen for "
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC", help="a spec, or the name of a shipped spec")
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("--seq", type=arguments.count, help="the length to tune for; for decode, that of the cache")
+    action.add_argument("--list", action="store_true", help="only list the plans")
+    action.add_argument("--compile-only", action="store_true", help="only compile the plans, into --bundle")
+    arguments.add_batch_and_heads(parser)
+    parser.add_argument("--limit", type=arguments.count, default=24, help="how many plans to try (default: 24)")
+    parser.add_argument("--bundle", type=Path, help="take the plans from this folder and compile nothing")
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="default: STEM_tuned.yaml beside the spec")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.compile_only and not args.bundle:
+        print("fmhagen tune: error: --compile-only needs --bundle", file=sys.stderr)
+        return 2
+    spec = path_of(args.spec)
+    plan_document(document := read_document(spec))
+    legal = candidates(values_of(document))
+    field = list(itertools.islice(legal, args.limit))
+    if args.list:
+        _list(field, more=sum(1 for _ in legal))
+        return 0
+    if args.compile_only:
+        return 0 if _compile(field, Bundle(args.bundle)) else 1
+    # A shipped spec's folder is not the user's to write in.
+    output = args.output or Path(args.spec).with_name(f"{spec.stem}_tuned.yaml")
+    if output.exists() and not output.read_bytes().startswith(MARK.encode()):
+        raise refuse_file(output, "it exists and was not written by `fmhagen tune`; name another file with -o")
+    shape, winner = _tune(field, args)
+    gain = f", {winner.speedup:.3f} times as fast as the spec as it is" if winner.candidate.settings else ""
+    print(f"winner, which passed verify: {winner.candidate}{gain if winner.speedup else ''}")
+    body = yaml.safe_dump(winner.candidate.values, sort_keys=False, default_flow_style=False, width=120)
+    write({output: f"{MARK}{printable(shape)}: {race.duration(winner.seconds)}.\n{body}"})
+    print(f"wrote {output}")
+    return 0
+
+
+def _list(field: Sequence[Candidate], more: int) -> None:
+    width = max(len(str(candidate)) for candidate in field)
+    for candidate in field:
+        plan, bound = candidate.plan, estimate(candidate.plan)
+        sizes = f"{plan.tile_q:3} x {plan.tile_kv:<3}  {plan.smem.used:6} bytes of SMEM"
+        print(f"{candidate!s:{width}}  {sizes}  estimated {bound.share_of_peak:4.0%} of peak")
+    print(f"{len(field)} of {len(field) + more} legal plans{'; --limit takes more' if more else ''}")
+
+
+def _compile(field: Sequence[Candidate], bundle: Bundle) -> list[Candidate]:
+    print(f"compiling {len(field)} plans", flush=True)
+    return race.compile_all(field, bundle)
+
+
+def _tune(field: Sequence[Candidate], args: argparse.Namespace) -> tuple[str, race.Result]:
+    with tempfile.TemporaryDirectory(prefix="fmhagen-") as scratch:
+        bundle = Bundle(args.bundle or Path(scratch))
+        if args.bundle and not bundle.entries():
+            raise KernelError(f"{args.bundle} holds no kernels: run `fmhagen tune` with --compile-only first")
+        make = functools.partial(_track, field[0].target, bundle.folder, args.seq, args.batch, args.heads)
+        with contextlib.closing(Worker(make)) as track:
+            shape = track.call("describe")  # with no suitable GPU, this fails before minutes of compiling
+            field = field if args.bundle else _compile(field, bundle)
+            print(f"checking and timing {len(field)} plans at {shape}", flush=True)
+            results = race.heats(field, bundle, track)
+            print("timing the best in turn", flush=True)
+            return shape, race.final(results, track)
+
+
+def _track(*settings: Any) -> object:
+    """Only the worker imports torch."""
+    from fmhagen.tune.track import Track
+
+    return Track(*settings)

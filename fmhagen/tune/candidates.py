@@ -1,0 +1,82 @@
+"""The legal plans of a spec. The list depends on the spec alone, so two machines make the same one."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fmhagen.codegen.check import Values, apply_fix, try_plan
+from fmhagen.codegen.errors import Fix, Key
+from fmhagen.codegen.estimate import estimate
+from fmhagen.codegen.plan.model import Plan
+from fmhagen.codegen.render import render
+from fmhagen.codegen.spec import Spec
+from fmhagen.runtime.module import Module
+from fmhagen.runtime.target import Target
+
+_STAGES = (2, 3, 4, 6, 8)
+
+# Keys that change how a kernel works and not what it is given or returns.
+KNOBS: dict[str, dict[Key, tuple[object, ...]]] = {
+    "sm_90a": {
+        ("tiler", "q"): (64, 128, 192, 256),
+        ("tiler", "kv"): (64, 80, 96, 128, 160, 192),
+        ("schedule", "cluster"): (1, 2),
+        ("operands", "q"): ("smem", "rmem"),
+        ("operands", "p"): ("rmem", "smem"),
+        ("smem", "kv", "stages"): _STAGES,
+    },
+    "sm_100a": {
+        ("tiler", "q"): (128, 256),
+        ("tiler", "kv"): (64, 128),
+        ("softmax", "polynomial_exp2"): (0.0, 0.125, 0.25, 0.375),
+        ("operands", "p"): ("tmem", "smem"),
+        ("tmem", "s", "stages"): (1, 2),
+        ("smem", "kv", "stages"): _STAGES,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    settings: Mapping[Key, object]  # that it adds to the spec
+    values: Values
+    plan: Plan
+
+    def __str__(self) -> str:
+        return ", ".join(f"{'.'.join(key)} {value}" for key, value in self.settings.items()) or "the spec as it is"
+
+    @functools.cached_property
+    def target(self) -> Target:
+        return Target(Module.parse("candidate", render(self.plan)))
+
+
+def candidates(values: Values) -> Iterator[Candidate]:
+    """The spec as it is, then with one of its open keys set, then two, and so on. The estimate orders each group.
+
+    The planner fits the other keys to those that are set, so the first few plans already differ widely.
+    """
+    spec = Spec.model_validate(values)
+    knobs = {key: options for key, options in KNOBS[spec.arch].items() if _given(spec, key) is None}
+    seen: set[str] = set()
+    for count in range(len(knobs) + 1):
+        found = []
+        for settings in _settings(knobs, count):
+            edited = functools.reduce(apply_fix, (Fix(key[:-1], {key[-1]: v}) for key, v in settings.items()), values)
+            if (plan := try_plan(edited)) and repr(plan) not in seen:
+                seen.add(repr(plan))
+                found.append(Candidate(settings, edited, plan))
+        yield from sorted(found, key=lambda candidate: -estimate(candidate.plan).share_of_peak)
+
+
+def _settings(knobs: Mapping[Key, tuple[object, ...]], count: int) -> Iterator[dict[Key, object]]:
+    for keys in itertools.combinations(knobs, count):
+        for chosen in itertools.product(*(knobs[key] for key in keys)):
+            yield dict(zip(keys, chosen, strict=True))
+
+
+def _given(section: Any, key: Key) -> object:
+    for name in key:
+        section = getattr(section, name, None)
+    return section
