@@ -30,6 +30,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        optimized=False,  # folding constants takes longer than it saves
     )
     environment.filters.update(describe=describe, cute_name=_cute_name, quoted=json.dumps)
     environment.filters.update(score_text=score.source, score_code=_score_code, has_numbers=_has_numbers)
