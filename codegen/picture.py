@@ -149,9 +149,10 @@ def _pipelines(page: _Page, plan: Plan) -> None:
         for number, words in enumerate(textwrap.wrap(role.job, int(column / 6.2), max_lines=3)):
             page.text(x, page.y + (2.7 + 0.7 * number) * LINE, words, fill=FAINT, size=11)
     page.y += height
-    for channel in channels:
+    spans = {channel: (centres[channel.producer.role], centres[_reader(plan, channel)]) for channel in channels}
+    for channel in sorted(channels, key=lambda channel: (max(spans[channel]), spans[channel][0])):
         page.y += BAR
-        _arrow(page, channel, centres[channel.producer.role], centres[_reader(plan, channel)], column)
+        _arrow(page, channel, *spans[channel], column)
     page.y += BAR / 2
 
 
