@@ -64,6 +64,8 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
+    if path.suffix == ".py":
+        raise refuse_file(path, "this is a module: give the spec that its first line names")
     try:
         with path.open("rb") as file:
             return decode_document(file.read(MAX_BYTES + 1), str(path))

@@ -61,7 +61,7 @@ def changes(revision: str) -> list[Change]:
 def markdown(revision: str, kernels: list[Change]) -> str:
     heading = f"## Kernels since {_code(revision)}"
     if not kernels:
-        return f"{heading}\n\nThis repository has no generated modules."
+        return f"{heading}\n\nThis repository has no generated modules: run `fmhagen build` first."
     changed = [kernel for kernel in kernels if kernel.kind != "unchanged" or kernel.stale]
     parts = [heading, _overview(changed) if changed else "No kernel has changed."]
     parts += [part for kernel in changed for part in _section(kernel)]

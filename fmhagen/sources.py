@@ -63,6 +63,8 @@ def path_of(source: Source) -> Path:
     shipped = shipped_specs()
     if str(path) in shipped:
         return shipped[str(path)]
+    if path.is_dir():
+        raise KernelError(f"{path} is a folder: name one spec in it")
     close = difflib.get_close_matches(path.stem, shipped, n=1)
     hint = f"did you mean {close[0]}?" if close else f"the shipped specs are {', '.join(shipped)}"
     raise KernelError(f"{path} is neither a file nor the name of a shipped spec; {hint}")

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         return 2
     spec = path_of(args.spec)
     plan_document(document := read_document(spec))
-    legal = candidates(values_of(document))
+    legal = candidates(spec.stem, values_of(document))
     field = list(itertools.islice(legal, args.limit))
     if args.list:
         _list(field, more=sum(1 for _ in legal))

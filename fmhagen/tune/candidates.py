@@ -40,6 +40,7 @@ KNOBS: dict[str, dict[Key, tuple[object, ...]]] = {
 
 @dataclass(frozen=True)
 class Candidate:
+    name: str  # of the spec
     settings: Mapping[Key, object]  # that it adds to the spec
     values: Values
     plan: Plan
@@ -49,10 +50,10 @@ class Candidate:
 
     @functools.cached_property
     def target(self) -> Target:
-        return Target(Module.parse("candidate", render(self.plan)))
+        return Target(Module.parse(self.name, render(self.plan)))
 
 
-def candidates(values: Values) -> Iterator[Candidate]:
+def candidates(name: str, values: Values) -> Iterator[Candidate]:
     """The spec as it is, then with one of its open keys set, then two, and so on. The estimate orders each group.
 
     The planner fits the other keys to those that are set, so the first few plans already differ widely.
@@ -66,7 +67,7 @@ def candidates(values: Values) -> Iterator[Candidate]:
             edited = functools.reduce(apply_fix, (Fix(key[:-1], {key[-1]: v}) for key, v in settings.items()), values)
             if (plan := try_plan(edited)) and repr(plan) not in seen:
                 seen.add(repr(plan))
-                found.append(Candidate(settings, edited, plan))
+                found.append(Candidate(name, settings, edited, plan))
         yield from sorted(found, key=lambda candidate: -estimate(candidate.plan).share_of_peak)
 
 
