@@ -17,20 +17,16 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhagen
-from fmhagen.bench import timing
 
 TOKENS = 16384
-PREFILL = timing.Method(rounds=3, burst_seconds=0.1, rest_seconds=0.1)
+SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}
 # Each is an attn_implementation and further arguments of the model. FlashAttention refuses head_dim 512.
 ATTENTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "fmhagen": ("fmhagen", {}),
     "eager": ("eager", {}),
     "sdpa": ("sdpa", {}),
     "flex_attention": ("flex_attention", {}),
-    "flex_attention, small blocks": (
-        "flex_attention",
-        {"kernel_options": {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2}},
-    ),
+    "flex_attention, small blocks": ("flex_attention", {"kernel_options": SMALL_BLOCKS}),
 }
 
 
@@ -115,12 +111,21 @@ def prefills() -> dict[str, Callable[[], torch.Tensor]]:
     return ready
 
 
-def report_prefill(contenders: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-    seconds, sdpa = timing.compare(contenders, PREFILL), contenders["sdpa"]()
-    for name, forward in contenders.items():
-        difference = (forward() - sdpa).norm() / sdpa.norm()
-        gain = seconds[name] / seconds["fmhagen"]
-        print(f"{name:<30} {seconds[name] * 1e3:6.0f} ms, {gain:.2f} of fmhagen's; logits {difference:.1e} from sdpa's")
+def report_prefill(contenders: Mapping[str, Callable[[], torch.Tensor]], rounds: int = 3) -> None:
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    logits = {}
+    for _ in range(rounds):
+        for name, forward in contenders.items():
+            torch.cuda.synchronize()
+            time.sleep(0.1)  # so that none inherits the heat of another
+            start = time.perf_counter()
+            logits[name] = forward().cpu()
+            samples[name].append(time.perf_counter() - start)
+    for name, seconds in samples.items():
+        ratio = statistics.median(seconds) / statistics.median(samples["fmhagen"])
+        difference = (logits[name] - logits["fmhagen"]).norm() / logits[name].norm()
+        times = " ".join(f"{each * 1e3:5.0f}" for each in seconds)
+        print(f"{name:<30} {times} ms: {ratio:.2f} of fmhagen's time, and its logits differ by {difference:.1e}")
 
 
 def _inputs(seq: int) -> tuple[torch.Tensor, ...]:

@@ -9,6 +9,7 @@ import fmhagen
 from fmhagen.runtime import ops
 
 pytest_plugins = ["doubles"]
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor imports it
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import torch
 import fmhagen
 
 pytest_plugins = ["doubles"]
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor imports it
 transformers = pytest.importorskip("transformers")
 
 SMALL = {
