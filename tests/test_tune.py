@@ -67,6 +67,11 @@ def test_candidates_differ_in_how_and_never_in_what_they_compute(arch):
     assert len({candidate.target.key for candidate in field[:24]}) == 24
 
 
+def test_for_decode_taller_tiles_come_last():
+    field = itertools.islice(candidates("spec", {"arch": "sm_90a", "dtype": "bf16", "head_dim": 64, "decode": True}), 8)
+    assert {candidate.plan.tile_q for candidate in field} == {64}
+
+
 def test_list(capsys):
     assert main(["tune", "spec.yaml", "--list", "--limit", "2"]) == 0
     first, second, last = capsys.readouterr().out.splitlines()

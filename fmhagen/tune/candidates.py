@@ -68,7 +68,13 @@ def candidates(name: str, values: Values) -> Iterator[Candidate]:
             if (plan := try_plan(edited)) and repr(plan) not in seen:
                 seen.add(repr(plan))
                 found.append(Candidate(name, settings, edited, plan))
-        yield from sorted(found, key=lambda candidate: -estimate(candidate.plan).share_of_peak)
+        yield from sorted(found, key=lambda candidate: _promise(candidate.plan))
+
+
+def _promise(plan: Plan) -> tuple[float, ...]:
+    """Lower is better. In decode the rows of a taller tile would only be empty."""
+    step = estimate(plan)
+    return (plan.tile_q, max(step.cycles.values()) / plan.tile_kv) if plan.attention.decode else (-step.share_of_peak,)
 
 
 def _settings(knobs: Mapping[Key, tuple[object, ...]], count: int) -> Iterator[dict[Key, object]]:
