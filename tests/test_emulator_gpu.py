@@ -1,16 +1,16 @@
-"""The emulator's rules, each broken in turn in the PTX of a real kernel.
+"""The emulator's rules, each broken in turn in a real kernel, and races that break none and need a schedule.
 
 For a GPU host with no DSL, `python tests/test_emulator_gpu.py BUNDLE` adds the broken kernels to a bundle.
 """
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
-from fmhagen.emulate import EmulationFault, Emulator
+from fmhagen.emulate import EmulationFault, Emulator, schedules_for, under
 from fmhagen.emulate.names import names_in
 from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.target import Target
@@ -33,6 +33,18 @@ BREAKS = {
     "INSTRUCTION_DESCRIPTOR": (MMA, r"{ .reg .b32 t; xor.b32 t, \3, 0x80; \1\2, t\4 }", "(mma)"),
 }
 
+# For each schedule: the lines of the module before which a signal moves, and that signal.
+EARLY_SIGNALS = {
+    "late": r"( +issue_gemm\(qk.*\n.*\n)( +commit\(shared\.kv\.empty\(k_use\)\)\n)",
+    "correction held": r"( +factor = shared\.sFactor.*\n)(.*shared\.factor\.empty.*\n)",
+}
+
+
+@pytest.fixture(autouse=True)
+def _needs_hopper(arch):
+    if arch != "sm_90a":
+        pytest.skip("the emulator runs on Hopper")
+
 
 @dataclass(frozen=True)
 class Saboteur(Emulator):
@@ -54,13 +66,11 @@ def target(rule=None):
 
 
 @pytest.mark.parametrize("rule", BREAKS)
-def test_a_broken_rule_is_named_and_the_next_kernel_still_runs(rule, arch):
+def test_a_broken_rule_is_named_and_the_next_kernel_still_runs(rule):
     import torch
 
     from fmhagen.runtime.loader import load_target
 
-    if arch != "sm_90a":
-        pytest.skip("the emulator runs on Hopper")
     q, k, v = torch.randn(3, 1, 300, 2, 64, dtype=torch.bfloat16, device="cuda")
     with pytest.raises(EmulationFault) as caught:
         load_target(target(rule))(q, k, v)
@@ -70,6 +80,25 @@ def test_a_broken_rule_is_named_and_the_next_kernel_still_runs(rule, arch):
     torch.testing.assert_close(load_target(target())(q, k, v).transpose(1, 2).float(), expected, atol=1e-2, rtol=1e-2)
 
 
+def racing_target(schedule):
+    sound = target()
+    text, count = re.subn(EARLY_SIGNALS[schedule], r"\2\1", sound.module.text)
+    assert count == 1
+    return replace(sound, module=replace(sound.module, text=text))
+
+
+@pytest.mark.parametrize("name", EARLY_SIGNALS)
+def test_a_schedule_turns_a_slot_released_too_early_into_a_wrong_result(name):
+    from fmhagen.runtime.loader import load_target
+    from fmhagen.verify import verify
+
+    (schedule,) = (each for each in schedules_for(target().module.text) if each.name == name)
+    with under(schedule):
+        sound, racing = (next(verify(load_target(each), ["many_tiles"])) for each in (target(), racing_target(name)))
+    assert not sound.misses
+    assert racing.misses and not any("EmulationFault" in miss for miss in racing.misses)
+
+
 if __name__ == "__main__":
-    for each in [None, *BREAKS]:
-        Bundle(Path(sys.argv[1])).ensure(target(each))
+    for each in [*map(target, [None, *BREAKS]), *map(racing_target, EARLY_SIGNALS)]:
+        Bundle(Path(sys.argv[1])).ensure(each)

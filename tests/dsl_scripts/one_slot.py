@@ -1,10 +1,8 @@
-"""A small correct kernel on NVIDIA's own pipeline class, to show what the lints say about a ring of STAGES slots.
+"""A small correct kernel on NVIDIA's own pipeline class, to show what the lints say about a ring of one slot.
 
 One warp signals round after round through tcgen05.commit, the last time after its loop. A warpgroup waits for each
 round, rewrites its TMEM columns with every wait and fence that the ISA asks for, and hands them back.
 """
-
-import sys
 
 import cutlass
 from cutlass import Float32, Int32, cute, pipeline
@@ -12,7 +10,7 @@ from cutlass import Float32, Int32, cute, pipeline
 from fmhagen.codegen.device import tensor_memory as tm
 from fmhagen.runtime import trace
 
-STAGES = int(sys.argv[1])
+STAGES = 1
 
 
 @cute.kernel
