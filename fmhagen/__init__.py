@@ -4,13 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fmhagen.api import load
+    from fmhagen.api import load, register_transformers
     from fmhagen.codegen.errors import SpecError
     from fmhagen.functional import attention, spec_for
     from fmhagen.runtime.errors import KernelError
     from fmhagen.runtime.partial import Partial, merge
     from fmhagen.sdpa import scaled_dot_product_attention
-    from fmhagen.transformers_backend import register_transformers
 
 __all__ = [
     "KernelError",
@@ -32,7 +31,7 @@ _HOMES = {
     "attention": "fmhagen.functional",
     "load": "fmhagen.api",
     "merge": "fmhagen.runtime.partial",
-    "register_transformers": "fmhagen.transformers_backend",
+    "register_transformers": "fmhagen.api",
     "scaled_dot_product_attention": "fmhagen.sdpa",
     "spec_for": "fmhagen.functional",
 }

@@ -21,3 +21,16 @@ def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bo
     serving.record(path.name, (document or module).text)
     target = target_of(module, emulate)
     return ops.traceable(loader.load_target(target, bundle, document.text if document else ""), target.key)
+
+
+def register_transformers() -> None:
+    """Let the models of Hugging Face Transformers take `attn_implementation="fmhagen"`."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        from fmhagen.transformers_backend import attend
+        from fmhagen.transformers_masks import describe_mask
+    except ImportError as error:
+        raise ImportError(f"this needs Transformers: run `pip install 'transformers>=5.17,<6'` ({error})") from error
+    AttentionInterface.register("fmhagen", attend)
+    AttentionMaskInterface.register("fmhagen", describe_mask)

@@ -9,25 +9,13 @@ from fmhagen.derive import DECODE_TOKENS, band_of
 from fmhagen.functional import attention
 from fmhagen.runtime import ops
 from fmhagen.sdpa import autocast
-
-try:
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    from fmhagen.transformers_masks import OTHERWISE, Visible, describe_mask
-except ImportError as error:
-    raise ImportError(f"this needs Transformers 5.17 or later: pip install 'fmhagen[transformers]' ({error})") from None
+from fmhagen.transformers_masks import OTHERWISE, Visible
 
 # Arguments that would change the result. Models also pass many that mean nothing to attention.
 _REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q")
 
 
-def register_transformers() -> None:
-    """Let Transformers' models take `attn_implementation="fmhagen"`."""
-    AttentionInterface.register("fmhagen", _attend)
-    AttentionMaskInterface.register("fmhagen", describe_mask)
-
-
-def _attend(
+def attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 
 import fakes
 import pytest
@@ -236,3 +237,9 @@ def test_overlays_are_refused_unless_they_change_nothing():
         causal(and_mask_function=masks.chunked_overlay(4, ONES[:, 0]))
     with pytest.raises(ValueError, match=r"comes from .*lambda"):
         causal(or_mask_function=lambda batch, head, q, k: k == 0)
+
+
+def test_without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match="pip install 'transformers"):
+        fmhagen.register_transformers()
