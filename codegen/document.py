@@ -201,6 +201,7 @@ class _Reader(yaml.SafeLoader):
         return merged
 
     def _scalar(self, node: yaml.Node) -> object:
+        self.count += len(node.value) // 100  # or aliases of one long text could expand to gigabytes
         kind = node.tag.removeprefix(_TAG)
         if kind == "int" and not _DECIMAL.fullmatch(node.value):
             self._note(node, f"write {clipped(node.value)} as a decimal number with no leading zero")

@@ -64,6 +64,7 @@ def test_positions_survive_windows_files():
     [
         ("[" * MAX_BYTES, "nested more than 32"),
         ("a: [" + "1, " * 300_000 + "]", "more than 10000 values"),
+        ("a: [&a " + "x" * 400_000 + ", *a" * 4000 + "]", "more than 10000 values"),
         ("? " + "k" * 500_000 + "\n: 1", "unknown key"),
         ("".join(f"key{n}: 1\n" for n in range(4000)), "and 3983 more"),
         ("head_dim: " + "9" * 500_000, "decimal number"),
