@@ -144,6 +144,9 @@ class Bundle:
 
 def _absence(target: Target, entries: dict[str, Entry]) -> str:
     """Why a bundle has nothing under the target's key."""
+    archs = {entry.arch for entry in entries.values()}
+    if archs and target.module.interface.arch not in archs:
+        return f"was compiled for {' and '.join(archs)}, and does not hold {target}"
     namesakes = [entry for entry in entries.values() if entry.name == target.module.name]
     if not namesakes:
         return f"does not hold {target}"

@@ -60,7 +60,7 @@ def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: 
     # cudart stays out of the link: the loader supplies the copy that torch brings.
     link = [cc, "-shared", "-fPIC", "-o", str(library), "kernel.o", *image, toolchain["archive"]]
     _run(link, workdir, f"the C compiler failed to link {command[-1].stem}")
-    return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, lints)
+    return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, _findings(lints))
 
 
 def dsl_version() -> str:
@@ -78,6 +78,12 @@ def c_compiler() -> str:
     if cc := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         return cc
     raise KernelError(f"linking a kernel needs a C compiler, and PATH has no `cc`: install gcc, {_OR_A_BUNDLE}")
+
+
+def _findings(output: str) -> str:
+    """The lints' output without one remark on code size, which takes a warp role's persistent loop for unrolling."""
+    findings = re.split(r"^(?=warning|error)", output, flags=re.MULTILINE)
+    return "".join(text for text in findings if not text.startswith("warning[NvvmDiagHugeUnrolledLoop]")).strip()
 
 
 def _dsl_environment(arch: str) -> dict[str, str]:

@@ -63,4 +63,4 @@ def _report(target: Target, job: Future[Entry]) -> bool:
 
 def _headlines(lints: str) -> list[str]:
     """A finding runs to many lines, and repeats for each place. The manifest has the whole text."""
-    return list(dict.fromkeys(re.findall(r"^warning.*", lints, flags=re.MULTILINE) or lints.splitlines()))
+    return list(dict.fromkeys(re.findall(r"^(?:warning|error).*", lints, flags=re.MULTILINE) or lints.splitlines()))

@@ -59,6 +59,7 @@ CASES = {
         Case(calls.split_keys, _can_merge),
         Case(calls.repeatability),
         Case(calls.wrong_tensors),
+        Case(views.fenced),  # last, as nothing can run after a fault
     )
 }
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
+from fmhagen.verify.fence import against_fence
 from fmhagen.verify.inputs import Arguments, Inputs, keywords
 from fmhagen.verify.trial import Trial, View
 
@@ -67,6 +68,15 @@ def large_offsets(trial: Trial) -> None:
         far = _far_apart({name: plain[name] for name in trial.operands}, dim) | _far_apart({"out": out}, dim)
         _check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)
         del far  # gigabytes
+
+
+def fenced(trial: Trial) -> None:
+    """Every input starts, and then ends, where mapped memory does. An access outside it is a fault."""
+    for inputs in (trial.inputs(3, 5), trial.inputs(150, 333), trial.ragged([70, 9, 0, 70], [7, 150, 0, 77])):
+        plain = trial.lay_out(inputs, spare=0)
+        for at_end in (False, True):
+            arguments = {name: against_fence(plain[name], slot, at_end) for slot, name in enumerate(plain)}
+            trial.check(inputs, f"at the {'end' if at_end else 'start'} of a mapping", arguments)
 
 
 def _far_apart(tensors: Arguments, dim: int) -> Arguments:
