@@ -193,7 +193,6 @@ class Spec(Section):
     smem: Smem = key(Smem(), "The buffers in shared memory.")
     softmax: Softmax = key(Softmax(), "What becomes of the scores, and what the kernel returns.")
     schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
-    x: dict[str, object] = {}
 
     @field_validator("head_dim", mode="before", json_schema_input_type=Columns | HeadDim)
     @classmethod

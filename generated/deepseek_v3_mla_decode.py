@@ -224,6 +224,7 @@ def combine(splits: Outputs, results: Results) -> None:
     batches, tokens, heads, _ = results.mO.shape
     head, token, batch = cute.idx2crd(cute.arch.block_idx()[0], (heads, tokens, batches))
     place, column = Place(Boolean(True), batch, token, head), 4 * cute.arch.thread_idx()[0]
+    cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
     aligned_piece(results.mO[batch, token, head, None], column, 4).store(out.to(DTYPE))
@@ -299,8 +300,10 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         for step in cutlass.range(tile.steps, unroll=1):
             k.wait_full(use)
             sK = shared.sK[None, None, k.slot(use)]
-            start_gemm(tS, tQ, sK, Q_HELD, add=False)
-            start_gemm(tS, sQ, columns_from(sK, Q_HELD), HEAD_DIM_QK - Q_HELD, add=True)
+            warpgroup.fence()
+            issue_wgmma(tS, tQ, sK, Q_HELD, add=False)
+            issue_wgmma(tS, sQ, columns_from(sK, Q_HELD), HEAD_DIM_QK - Q_HELD, add=True)
+            warpgroup.commit_group()
             warpgroup.wait_group(0)
 
             prepare_scores(tS, tile, tile.first_row, step, scale)
@@ -371,10 +374,12 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
-    """Two groups of 128 columns: no instruction may name more registers than a thread has at launch."""
+    """128 columns at a time: no instruction may name more registers than a thread has at launch."""
+    warpgroup.fence()
     for half in range(2):
         columns = columns_from(sV, O_COLUMNS * team + 128 * half)
-        start_gemm(cute.local_tile(tO, (64,), (half,)), sP, columns, cute.size(sV, mode=[0]), add, b_is_v=True)
+        issue_wgmma(cute.local_tile(tO, (64,), (half,)), sP, columns, cute.size(sV, mode=[0]), add, b_is_v=True)
+    warpgroup.commit_group()
 
 
 class FmhaKernel:
@@ -412,7 +417,8 @@ class FmhaKernel:
             min_blocks_per_mp=1,
         )
         results = Results(mO, mLSE)
-        combine(outputs, results).launch(grid=cute.size(mO.shape[:3]), block=HEAD_DIM_V // 4, stream=stream)
+        rows = cute.size(mO.shape[:3])
+        combine(outputs, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
     def kernel(
@@ -423,6 +429,7 @@ class FmhaKernel:
         outputs: Outputs,
         scale: Scale,
     ) -> None:
+        cute.arch.griddepcontrol_launch_dependents()  # `combine` gets ready meanwhile
         shared = shared_storage()
         warp_index = cute.arch.warp_idx()
         if warp_index == 0:
@@ -496,6 +503,14 @@ def warp_arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
+class Box(NamedTuple):
+    """Where a tile starts, in a tensor whose sequences fill it."""
+
+    row: Int32
+    head: Int32
+    batch: Int32
+
+
 class Span(NamedTuple):
     """Where a tile starts, in a sequence of `length` rows that begins at the tensor's row `start`."""
 
@@ -508,7 +523,7 @@ class Span(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -518,8 +533,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -527,49 +542,87 @@ def block_pairs(
 
 
 def windows(tensor: cute.Tensor, rows: int) -> cute.Tensor:
-    """(batch, seq, head, dim) as (row, dim, end, head, batch), in which window `end` is the `rows` rows before `end`.
-
-    A copy of the last n rows of a window runs over its edge, and TMA fills the rest with zeros. So a copy can stop at
-    any row, and what follows a sequence, NaN perhaps, is never read.
-    """
+    """(batch, seq, head, dim) as (row, dim, start, head, batch): a window of `rows` rows from every start."""
     (batch, seq, heads, dim), (batch_stride, row_stride, head_stride, _) = tensor.shape, tensor.stride
-    layout = cute.make_layout(
-        (rows, dim, seq + 1, heads, batch), stride=(row_stride, 1, row_stride, head_stride, batch_stride)
-    )
-    address = tensor.iterator.toint() - 2 * rows * cutlass.Int64(row_stride)
-    return cute.make_tensor(cute.make_ptr(tensor.element_type, address, tensor.memspace, assumed_align=16), layout)
+    strides = row_stride, 1, row_stride, head_stride, batch_stride
+    return cute.make_tensor(tensor.iterator, cute.make_layout((rows, dim, seq, heads, batch), stride=strides))
 
 
-def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
-    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
+class ClippedCopy(NamedTuple):
+    """Copies some rows and fills up with zeros, so that what follows a sequence, NaN perhaps, is never read.
 
-
-class PageLoader(NamedTuple):
-    """Gathers a tile in pieces, each within one page. A page number out of range is out of TMA's bounds: zeros."""
+    It takes the tail of the window that ends with those rows, and TMA fills what lies past the window. Where that
+    window would start before the tensor, it goes row by row.
+    """
 
     atom: cute.CopyAtom
     windows: cute.Tensor
+    row_atom: cute.CopyAtom
+    rows: cute.Tensor
+
+    def window(
+        self, tile: cute.Tensor, at: Int32, source: Box, zeros: Int32, column: Int32, full: cute.Pointer
+    ) -> None:
+        window = self.windows[None, None, source.row - zeros, source.head, source.batch]
+        for smem, gmem in block_pairs(self.atom, tile, window, (zeros, column), self.windows.shape[0], at):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=full)
+
+    @cute.jit
+    def start(self, tile: cute.Tensor, at: Int32, source: Box, count: Int32, column: Int32, full: cute.Pointer) -> None:
+        """From row `at` of `tile` on: `count` rows from `source`, or a window's worth if that is fewer, then zeros."""
+        size = self.windows.shape[0]
+        zeros = size - cutlass.max(cutlass.min(count, size), 0)
+        if (source.row >= zeros) | (zeros == size):
+            self.window(tile, at, source, zeros, column, full)
+        else:
+            plane = self.rows[None, None, source.head, source.batch]
+            for row in cutlass.range(size, unroll=1):
+                corner = choose(row < count, source.row + row, -1), column
+                for smem, gmem in block_pairs(self.row_atom, tile, plane, corner, 1, at + row):
+                    cute.copy(self.row_atom, gmem, smem, tma_bar_ptr=full)
+
+
+def clipped_copy(tensor: cute.Tensor, rows: int) -> ClippedCopy:
+    operation = cpasync.CopyBulkTensorTileG2SOp()
+    return ClippedCopy(*block_map(operation, windows(tensor, rows), rows), *block_map(operation, rows_first(tensor), 1))
+
+
+class PageLoader(NamedTuple):
+    """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
+
+    copy: ClippedCopy
     table: cute.Tensor
     page_size: cute.FastDivmodDivisorV2
 
+    @property
+    def atom(self) -> cute.CopyAtom:
+        return self.copy.atom
+
     @cute.jit
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], self.windows.shape[0]
+        tile, rows = tiles[None, None, channel.slot(use)], self.copy.windows.shape[0]
         # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
         entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
         page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
+        page = choose(Uint32(page) < Uint32(self.copy.rows.shape[3]), page, -1)
         expect_tile(channel, use, tiles)
-        for piece in cutlass.range(cute.size(tile, mode=[0]) // rows, unroll=1):
-            count = rows_left(where, rows * piece, rows)
-            end = cute.arch.shuffle_sync(offset, piece) + count
-            window = self.windows[None, None, end, where.head, cute.arch.shuffle_sync(page, piece)]
-            for smem, gmem in block_pairs(self.atom, tile, window, (rows - count, column), rows, at=rows * piece):
-                cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+        pieces, left, full = cute.size(tile, mode=[0]) // rows, where.length - where.row, channel.full(use)
+        if left >= pieces * rows:
+            # Narrow pieces go in a straight line, or this warp could not keep up with memory.
+            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
+                self.copy.window(tile, rows * piece, lane_box(offset, where.head, page, piece), 0, column, full)
+        else:
+            for index in cutlass.range(pieces, unroll=1):
+                source = lane_box(offset, where.head, page, index)
+                self.copy.start(tile, rows * index, source, left - rows * index, column, full)
+
+
+def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
+    return Box(cute.arch.shuffle_sync(row, lane), head, cute.arch.shuffle_sync(page, lane))
 
 
 def page_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> PageLoader:
-    atom, view = block_map(cpasync.CopyBulkTensorTileG2SOp(), windows(tensor, rows), rows)
-    return PageLoader(atom, view, table, cute.FastDivmodDivisorV2(tensor.shape[1]))
+    return PageLoader(clipped_copy(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
 
 
 class GroupLoader(NamedTuple):
@@ -651,12 +704,16 @@ def merge_splits(
 ) -> tuple[cute.TensorSSA, Float32, Float32]:
     """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
     out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
-    for index in cutlass.range(place.batch, outs.shape[0], batches, unroll=8):
-        part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
-        part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
-        maximum = cute.arch.fmax(row_max, part_max)
-        shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum)
-        out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight
+    for first in cutlass.range(place.batch, outs.shape[0], 8 * batches, unroll=1):
+        # Eight at a time, so that their loads are in flight together. Those past the last weigh nothing.
+        for i in cutlass.range_constexpr(8):
+            exists = first + i * batches < outs.shape[0]
+            index = choose(exists, first + i * batches, first)
+            part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
+            part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
+            maximum = cute.arch.fmax(row_max, part_max)
+            shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum) * Float32(exists)
+            out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight
     return out, row_max, row_sum
 
 
@@ -702,10 +759,14 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
@@ -718,6 +779,11 @@ def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes
 def columns_from(tile: cute.Tensor, start: Int32) -> cute.Tensor:
     """A tile from the start of one of its blocks on. The shape stays, so the caller must know how much is left."""
     return cute.make_tensor(tile.iterator + cute.assume(Int32(start * cute.size(tile, mode=[0])), 512), tile.layout)
+
+
+def rows_first(tensor: cute.Tensor) -> cute.Tensor:
+    """(batch, seq, head, dim) as (seq, dim, head, batch)."""
+    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
 
 
 def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
@@ -736,8 +802,8 @@ def a_operand(dtype: type, depth: int) -> cute.Tensor:
     return cute.make_rmem_tensor((8, depth // 16), dtype)
 
 
-def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
-    """Starts c = a b, or c += a b, as one group for `warpgroup.wait_group`.
+def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+    """Starts c = a b, or c += a b.
 
     `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
     """
@@ -756,9 +822,7 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
-    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
-    warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -250,8 +250,10 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         for step in cutlass.range(tile.steps, unroll=1):
             k.wait_full(use)
             sK = shared.sK[None, None, k.slot(use)]
-            start_gemm(tS, tQ, sK, Q_HELD, add=False)
-            start_gemm(tS, sQ, columns_from(sK, Q_HELD), HEAD_DIM_QK - Q_HELD, add=True)
+            warpgroup.fence()
+            issue_wgmma(tS, tQ, sK, Q_HELD, add=False)
+            issue_wgmma(tS, sQ, columns_from(sK, Q_HELD), HEAD_DIM_QK - Q_HELD, add=True)
+            warpgroup.commit_group()
             # The last P has waited until now, so that its P V runs under this softmax and not against this Q K'.
             if step > 0:
                 cute.arch.mbarrier_arrive(p.full(p_use - 1))
@@ -323,10 +325,12 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
-    """Two groups of 128 columns: no instruction may name more registers than a thread has at launch."""
+    """128 columns at a time: no instruction may name more registers than a thread has at launch."""
+    warpgroup.fence()
     for half in range(2):
         columns = columns_from(sV, O_COLUMNS * team + 128 * half)
-        start_gemm(cute.local_tile(tO, (64,), (half,)), sP, columns, cute.size(sV, mode=[0]), add, b_is_v=True)
+        issue_wgmma(cute.local_tile(tO, (64,), (half,)), sP, columns, cute.size(sV, mode=[0]), add, b_is_v=True)
+    warpgroup.commit_group()
 
 
 class FmhaKernel:
@@ -466,7 +470,7 @@ class Box(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -476,8 +480,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -606,10 +610,14 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
@@ -645,8 +653,8 @@ def a_operand(dtype: type, depth: int) -> cute.Tensor:
     return cute.make_rmem_tensor((8, depth // 16), dtype)
 
 
-def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
-    """Starts c = a b, or c += a b, as one group for `warpgroup.wait_group`.
+def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+    """Starts c = a b, or c += a b.
 
     `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
     """
@@ -665,9 +673,7 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
-    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
-    warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

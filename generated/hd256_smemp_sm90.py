@@ -264,9 +264,9 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
         for step in cutlass.range(1, tile.steps, unroll=1):
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
+            kv.wait_full(v_use)
             take_turn(team)
             start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-            kv.wait_full(v_use)
             start_gemm(tO, sP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > 1, b_is_v=True)
             pass_turn(team, TEAMS)
 
@@ -434,7 +434,7 @@ class Box(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -444,8 +444,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -561,10 +561,14 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
@@ -596,7 +600,14 @@ def a_operand(dtype: type, depth: int) -> cute.Tensor:
 
 
 def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
-    """Starts c = a b, or c += a b, as one group for `warpgroup.wait_group`.
+    """`issue_wgmma`, as one group for `warpgroup.wait_group`."""
+    warpgroup.fence()
+    issue_wgmma(c, a, b, depth, add, b_is_v)
+    warpgroup.commit_group()
+
+
+def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+    """Starts c = a b, or c += a b.
 
     `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
     """
@@ -615,9 +626,7 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
-    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
-    warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -464,8 +464,10 @@ def write_o(mO: cute.Tensor, place: Place, tO: cute.Pointer, factor: Float32) ->
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`. Q, K, V and O are (batch, seq, heads, dim), and O's statistics lack dim and
-    have heads before seq. No extent may be 0."""
+    """Pass an instance to `cute.compile`.
+
+    Q, K, V and O are (batch, seq, heads, dim), and the rows' statistics (batch, heads, seq). No extent may be 0.
+    """
 
     @cute.jit
     def __call__(
@@ -590,7 +592,7 @@ class Box(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -600,8 +602,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -692,7 +694,9 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor)))
+    return Scale(
+        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
+    )
 
 
 def exp2(x: Float32) -> Float32:
@@ -871,10 +875,14 @@ def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
     return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:

@@ -3,24 +3,24 @@
 """Attention forward for sm_90a: fp16, head_dim 64, no mask.
 
 Choices
-    tile            256 queries x 64 keys
+    tile            192 queries x 128 keys
     operands        Q from SMEM, P from RMEM
     rescale         when scores outgrow the row's maximum by 2^8
 
 Warps
     0-3     load    32 registers    TMA loads, by one warp
-    4-19    attend  112 registers   Q K', softmax, P V and the stores, 64 rows a team
+    4-15    attend  160 registers   Q K', softmax, P V and the stores, 64 rows a team
 
 Channels
-    q       load -> attend  4 slots
-    kv      load -> attend  16 slots
+    q       load -> attend  3 slots
+    kv      load -> attend  11 slots
 
-SMEM bytes: 197632 used of 232448
-    q_barriers      [0, 64)                 64
-    kv_barriers     [64, 320)               256
-    q               [1024, 33792)           4 x 8192
-    o               [33792, 66560)          16 x 2048
-    kv              [66560, 197632)         16 x 8192
+SMEM bytes: 230400 used of 232448
+    q_barriers      [0, 48)                 48
+    kv_barriers     [48, 224)               176
+    q               [1024, 25600)           3 x 8192
+    o               [25600, 50176)          12 x 2048
+    kv              [50176, 230400)         11 x 16384
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ from cutlass.cute.nvgpu import cpasync, warp, warpgroup
 DTYPE = cutlass.Float16
 HEAD_DIM_QK = 64
 HEAD_DIM_V = 64
-TILE_Q = 256
-TILE_KV = 64
+TILE_Q = 192
+TILE_KV = 128
 RESCALE_THRESHOLD = 8.0  # in powers of two
 
 # fmhagen's runtime reads this without importing the module.
@@ -55,10 +55,10 @@ INTERFACE = {
     "tensors": ("q", "k", "v", "out", "lse"),
 }
 
-TEAMS = 4  # warpgroups, each with 64 rows of the tile to itself
-THREADS = 640
+TEAMS = 3  # warpgroups, each with 64 rows of the tile to itself
+THREADS = 512
 LOAD_REGISTERS = 32
-ATTEND_REGISTERS = 112
+ATTEND_REGISTERS = 160
 
 # Tiles in SMEM are padded to whole blocks of 64 columns, and Q K' to whole steps of 16.
 PADDED_QK = 64
@@ -67,16 +67,16 @@ DEPTH_QK = 64
 
 # SMEM, in bytes.
 Q_STAGES = TEAMS
-KV_STAGES = 16
+KV_STAGES = 11
 Q_SLOT_BYTES = 8192
 O_SLOT_BYTES = 2048
-KV_SLOT_BYTES = 8192
+KV_SLOT_BYTES = 16384
 SMEM_Q_BARRIERS = 0
-SMEM_KV_BARRIERS = 64
+SMEM_KV_BARRIERS = 48
 SMEM_Q = 1024
-SMEM_O = 33792
-SMEM_KV = 66560
-SMEM_BYTES = 197632
+SMEM_O = 25600
+SMEM_KV = 50176
+SMEM_BYTES = 230400
 
 
 class Sequence(NamedTuple):
@@ -260,9 +260,9 @@ def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: S
         for step in cutlass.range(1, tile.steps, unroll=1):
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
+            kv.wait_full(v_use)
             take_turn(team)
             start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-            kv.wait_full(v_use)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > 1, b_is_v=True)
             pass_turn(team, TEAMS)
 
@@ -359,7 +359,7 @@ class FmhaKernel:
                 cpasync.prefetch_descriptor(source.atom)
             with cute.arch.elect_one():
                 shared.q.init(full_arrivals=1, empty_arrivals=4)
-                shared.kv.init(full_arrivals=1, empty_arrivals=16)
+                shared.kv.init(full_arrivals=1, empty_arrivals=12)
                 cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
 
@@ -432,7 +432,7 @@ class Box(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -442,8 +442,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -553,10 +553,14 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
@@ -588,7 +592,14 @@ def a_operand(dtype: type, depth: int) -> cute.Tensor:
 
 
 def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
-    """Starts c = a b, or c += a b, as one group for `warpgroup.wait_group`.
+    """`issue_wgmma`, as one group for `warpgroup.wait_group`."""
+    warpgroup.fence()
+    issue_wgmma(c, a, b, depth, add, b_is_v)
+    warpgroup.commit_group()
+
+
+def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+    """Starts c = a b, or c += a b.
 
     `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
     """
@@ -607,9 +618,7 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
-    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
-    warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

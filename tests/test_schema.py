@@ -35,7 +35,7 @@ def test_the_reference_is_current(golden):
 def test_every_key_has_hover_text():
     schema = json_schema()
     keys = [item for section in (schema, *schema["$defs"].values()) for item in section["properties"].items()]
-    assert [name for name, key in keys if "description" not in key and name != "x"] == []
+    assert [name for name, key in keys if "description" not in key] == []
 
 
 @pytest.mark.parametrize("name", shipped_specs())

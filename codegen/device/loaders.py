@@ -13,7 +13,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from .channel import Channel
 from .order import choose
-from .tma import expect_tile, rows_first, tile_layout
+from .tma import block_layout, expect_tile, rows_first
 
 
 class Box(NamedTuple):
@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
     """A tensor map that moves one block of 64 columns at a time."""
-    return cpasync.make_tiled_tma_atom(operation, tensor, tile_layout(rows, 64), (rows, 64), ctas)
+    return cpasync.make_tiled_tma_atom(operation, tensor, block_layout(rows), (rows, 64), ctas)
 
 
 def block_pairs(
@@ -46,8 +46,8 @@ def block_pairs(
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
     pairs = []
     for column in range(0, cute.size(tile, mode=[1]), 64):
-        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 512)
-        smem = cute.make_tensor(tile.iterator + offset, tile_layout(rows, 64).outer)
+        offset = cute.assume(Int32(tile.layout((0, column)) + 64 * at), 64 * min(rows, 8))
+        smem = cute.make_tensor(tile.iterator + offset, block_layout(rows).outer)
         gmem = cute.local_tile(cute.domain_offset((corner[0], corner[1] + column), plane), (rows, 64), (0, 0))
         sides = cute.group_modes(smem, 0, 2), cute.group_modes(gmem, 0, 2)
         pairs.append(cpasync.tma_partition(atom, rank, cute.make_layout(ctas), *sides))
@@ -94,66 +94,104 @@ def pair_loader(tensor: cute.Tensor, rows: int) -> PairLoader:
 
 
 def windows(tensor: cute.Tensor, rows: int) -> cute.Tensor:
-    """(batch, seq, head, dim) as (row, dim, end, head, batch), in which window `end` is the `rows` rows before `end`.
-
-    A copy of the last n rows of a window runs over its edge, and TMA fills the rest with zeros. So a copy can stop at
-    any row, and what follows a sequence, NaN perhaps, is never read.
-    """
+    """(batch, seq, head, dim) as (row, dim, start, head, batch): a window of `rows` rows from every start."""
     (batch, seq, heads, dim), (batch_stride, row_stride, head_stride, _) = tensor.shape, tensor.stride
-    layout = cute.make_layout(
-        (rows, dim, seq + 1, heads, batch), stride=(row_stride, 1, row_stride, head_stride, batch_stride)
-    )
-    address = tensor.iterator.toint() - 2 * rows * cutlass.Int64(row_stride)
-    return cute.make_tensor(cute.make_ptr(tensor.element_type, address, tensor.memspace, assumed_align=16), layout)
+    strides = row_stride, 1, row_stride, head_stride, batch_stride
+    return cute.make_tensor(tensor.iterator, cute.make_layout((rows, dim, seq, heads, batch), stride=strides))
 
 
-def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
-    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
+class ClippedCopy(NamedTuple):
+    """Copies some rows and fills up with zeros, so that what follows a sequence, NaN perhaps, is never read.
+
+    It takes the tail of the window that ends with those rows, and TMA fills what lies past the window. Where that
+    window would start before the tensor, it goes row by row.
+    """
+
+    atom: cute.CopyAtom
+    windows: cute.Tensor
+    row_atom: cute.CopyAtom
+    rows: cute.Tensor
+
+    def window(
+        self, tile: cute.Tensor, at: Int32, source: Box, zeros: Int32, column: Int32, full: cute.Pointer
+    ) -> None:
+        window = self.windows[None, None, source.row - zeros, source.head, source.batch]
+        for smem, gmem in block_pairs(self.atom, tile, window, (zeros, column), self.windows.shape[0], at):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=full)
+
+    @cute.jit
+    def start(self, tile: cute.Tensor, at: Int32, source: Box, count: Int32, column: Int32, full: cute.Pointer) -> None:
+        """From row `at` of `tile` on: `count` rows from `source`, or a window's worth if that is fewer, then zeros."""
+        size = self.windows.shape[0]
+        zeros = size - cutlass.max(cutlass.min(count, size), 0)
+        if (source.row >= zeros) | (zeros == size):
+            self.window(tile, at, source, zeros, column, full)
+        else:
+            plane = self.rows[None, None, source.head, source.batch]
+            for row in cutlass.range(size, unroll=1):
+                corner = choose(row < count, source.row + row, -1), column
+                for smem, gmem in block_pairs(self.row_atom, tile, plane, corner, 1, at + row):
+                    cute.copy(self.row_atom, gmem, smem, tma_bar_ptr=full)
+
+
+def clipped_copy(tensor: cute.Tensor, rows: int) -> ClippedCopy:
+    operation = cpasync.CopyBulkTensorTileG2SOp()
+    return ClippedCopy(*block_map(operation, windows(tensor, rows), rows), *block_map(operation, rows_first(tensor), 1))
 
 
 class SpanLoader(NamedTuple):
-    atom: cute.CopyAtom
-    windows: cute.Tensor
+    copy: ClippedCopy
+
+    @property
+    def atom(self) -> cute.CopyAtom:
+        return self.copy.atom
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], cute.size(tiles, mode=[0])
-        count = rows_left(where, 0, rows)
-        window = self.windows[None, None, where.start + where.row + count, where.head, where.batch]
+        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
         expect_tile(channel, use, tiles)
-        for smem, gmem in block_pairs(self.atom, tile, window, (rows - count, column), rows):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+        self.copy.start(tile, 0, source, where.length - where.row, column, channel.full(use))
 
 
 def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
-    return SpanLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), windows(tensor, rows), rows))
+    return SpanLoader(clipped_copy(tensor, rows))
 
 
 class PageLoader(NamedTuple):
-    """Gathers a tile in pieces, each within one page. A page number out of range is out of TMA's bounds: zeros."""
+    """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
 
-    atom: cute.CopyAtom
-    windows: cute.Tensor
+    copy: ClippedCopy
     table: cute.Tensor
     page_size: cute.FastDivmodDivisorV2
 
+    @property
+    def atom(self) -> cute.CopyAtom:
+        return self.copy.atom
+
     @cute.jit
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], self.windows.shape[0]
+        tile, rows = tiles[None, None, channel.slot(use)], self.copy.windows.shape[0]
         # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
         entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
         page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
+        page = choose(Uint32(page) < Uint32(self.copy.rows.shape[3]), page, -1)
         expect_tile(channel, use, tiles)
-        for piece in cutlass.range(cute.size(tile, mode=[0]) // rows, unroll=1):
-            count = rows_left(where, rows * piece, rows)
-            end = cute.arch.shuffle_sync(offset, piece) + count
-            window = self.windows[None, None, end, where.head, cute.arch.shuffle_sync(page, piece)]
-            for smem, gmem in block_pairs(self.atom, tile, window, (rows - count, column), rows, at=rows * piece):
-                cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+        pieces, left, full = cute.size(tile, mode=[0]) // rows, where.length - where.row, channel.full(use)
+        if left >= pieces * rows:
+            # Narrow pieces go in a straight line, or this warp could not keep up with memory.
+            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
+                self.copy.window(tile, rows * piece, lane_box(offset, where.head, page, piece), 0, column, full)
+        else:
+            for index in cutlass.range(pieces, unroll=1):
+                source = lane_box(offset, where.head, page, index)
+                self.copy.start(tile, rows * index, source, left - rows * index, column, full)
+
+
+def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
+    return Box(cute.arch.shuffle_sync(row, lane), head, cute.arch.shuffle_sync(page, lane))
 
 
 def page_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> PageLoader:
-    atom, view = block_map(cpasync.CopyBulkTensorTileG2SOp(), windows(tensor, rows), rows)
-    return PageLoader(atom, view, table, cute.FastDivmodDivisorV2(tensor.shape[1]))
+    return PageLoader(clipped_copy(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
 
 
 class GroupLoader(NamedTuple):

@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from .order import choose
 from .scale import LOG2_E, NO_MAXIMUM, exp2
 
 
@@ -37,10 +38,14 @@ def merge_splits(
 ) -> tuple[cute.TensorSSA, Float32, Float32]:
     """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
     out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
-    for index in cutlass.range(place.batch, outs.shape[0], batches, unroll=8):
-        part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
-        part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
-        maximum = cute.arch.fmax(row_max, part_max)
-        shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum)
-        out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight
+    for first in cutlass.range(place.batch, outs.shape[0], 8 * batches, unroll=1):
+        # Eight at a time, so that their loads are in flight together. Those past the last weigh nothing.
+        for i in cutlass.range_constexpr(8):
+            exists = first + i * batches < outs.shape[0]
+            index = choose(exists, first + i * batches, first)
+            part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
+            part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
+            maximum = cute.arch.fmax(row_max, part_max)
+            shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum) * Float32(exists)
+            out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight
     return out, row_max, row_sum

@@ -1,6 +1,5 @@
 """Tiles in SMEM, and the TMA copies that fill them."""
 
-
 import cuda.bindings.driver as cuda  # noqa: F401  (templates name the stream type)
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
@@ -8,10 +7,14 @@ from cutlass import Int32, Uint32
 from .channel import Channel, smem_at
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
 def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile of 16-bit values, in blocks of 64 columns under the 128-byte swizzle."""
-    block = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, 64), stride=(64, 1)))
-    return cute.tile_to_shape(block, (rows, columns), order=(0, 1))
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
 def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:

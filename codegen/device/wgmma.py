@@ -1,6 +1,6 @@
 """Hopper's warpgroup MMA: 64 rows at a time, with the accumulator in registers.
 
-`start_gemm` writes the PTX itself. `cute.gemm` cannot take a width that is no multiple of the swizzle's, and its
+`issue_wgmma` writes the PTX itself. `cute.gemm` cannot take a width that is no multiple of the swizzle's, and its
 assembly does not declare that it reads memory, which NVIDIA's lints report.
 """
 
@@ -29,7 +29,14 @@ def steps_from(a: cute.Tensor, column: int) -> cute.Tensor:
 
 
 def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
-    """Starts c = a b, or c += a b, as one group for `warpgroup.wait_group`.
+    """`issue_wgmma`, as one group for `warpgroup.wait_group`."""
+    warpgroup.fence()
+    issue_wgmma(c, a, b, depth, add, b_is_v)
+    warpgroup.commit_group()
+
+
+def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+    """Starts c = a b, or c += a b.
 
     `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
     """
@@ -48,9 +55,7 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
-    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
-    warpgroup.commit_group()
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -1,6 +1,6 @@
 """Hopper up to head_dim 256: one load warp, and teams of one warpgroup that each attend 64 rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 
 from ..errors import Fix, Refusal
@@ -19,6 +19,7 @@ SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the f
 BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
 MAX_KV_STAGES = 16
+NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,6 @@ class Shape:
 class Sm90Plan(Plan):
     family = "sm90"
 
-    x: dict = field(default_factory=dict)
-
     @property
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
@@ -72,7 +71,7 @@ class Sm90Plan(Plan):
     @property
     def prefetches_q(self) -> bool:
         a = self.attention
-        return self.q_source == "smem" and not (a.ragged_keys or a.decode) and self.x.get("prefetch", 1)
+        return self.q_source == "smem" and not (a.ragged_keys or a.decode)
 
     @property
     def tiles_end_aligned(self) -> bool:
@@ -82,7 +81,7 @@ class Sm90Plan(Plan):
     def idle_steps(self) -> int:
         """How many steps a team may sit out: those past its diagonal, as far as the ring reaches from its last V."""
         a = self.attention
-        if a.mask.right is None or a.decode or self.teams == 1 or not self.x.get("skip", 1):
+        if a.mask.right is None or a.decode or self.teams == 1:
             return 0
         past_diagonal = -(-(self.cluster * self.tile_q - TEAM_ROWS) // self.tile_kv)
         return min(past_diagonal, (self.channel("kv").stages - 2) // (1 if a.v_is_k else 2))
@@ -102,11 +101,13 @@ def plan_sm90(spec: Spec) -> Plan:
 
 
 def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
-    """The shapes that the spec leaves open, the fastest first: more teams hide more of each other's softmax."""
-    where = "on sm_90a"
-    rows = [TEAM_ROWS] if attention.decode and not spec.tiler.q else [TEAM_ROWS * n for n in reversed(REGISTERS)]
-    rows = list(choose(("tiler", "q"), spec.tiler.q, rows, where))
-    keys = [spec.tiler.kv] if spec.tiler.kv else [128, 96, 64]
+    """The shapes that the spec leaves open, the fastest first: three teams hide each other's softmax best."""
+    where, mask = "on sm_90a", attention.mask
+    rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in REGISTERS], where)
+    if not spec.tiler.q:
+        rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
+    narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
+    keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
     step = attention.page or MMA_K
     if keys[0] % step or keys[0] > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
@@ -162,7 +163,6 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
         roles=roles,
         channels=_channels(roles, shape, stages, cluster),
         smem=layout(stages, staged),
-        x=spec.x,
     )
 
 
