@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Uint32
+from cutlass import Boolean, Int32, Uint32
 from cutlass.cute.nvgpu import cpasync
 
 from .channel import Channel
@@ -93,97 +93,107 @@ def pair_loader(tensor: cute.Tensor, rows: int) -> PairLoader:
     return PairLoader(*block_map(cpasync.CopyBulkTensorTileG2SMulticastOp(), rows_first(tensor), rows, ctas=2))
 
 
-def windows(tensor: cute.Tensor, rows: int) -> cute.Tensor:
-    """(batch, seq, head, dim) as (row, dim, start, head, batch): a window of `rows` rows from every start."""
-    (batch, seq, heads, dim), (batch_stride, row_stride, head_stride, _) = tensor.shape, tensor.stride
-    strides = row_stride, 1, row_stride, head_stride, batch_stride
-    return cute.make_tensor(tensor.iterator, cute.make_layout((rows, dim, seq, heads, batch), stride=strides))
+def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
+    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
 
 
-class ClippedCopy(NamedTuple):
-    """Copies some rows and fills up with zeros, so that what follows a sequence, NaN perhaps, is never read.
-
-    It takes the tail of the window that ends with those rows, and TMA fills what lies past the window. Where that
-    window would start before the tensor, it goes row by row.
-    """
+class RowMap(NamedTuple):
+    """A tensor map with the height of its box."""
 
     atom: cute.CopyAtom
-    windows: cute.Tensor
-    row_atom: cute.CopyAtom
-    rows: cute.Tensor
+    tensor: cute.Tensor
+    rows: cute.Layout  # as a layout it stays static on its way into the kernel
 
-    def window(
-        self, tile: cute.Tensor, at: Int32, source: Box, zeros: Int32, column: Int32, full: cute.Pointer
+    def copy(
+        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Boolean, barrier: cute.Pointer
     ) -> None:
-        window = self.windows[None, None, source.row - zeros, source.head, source.batch]
-        for smem, gmem in block_pairs(self.atom, tile, window, (zeros, column), self.windows.shape[0], at):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=full)
+        """Fills the tile from row `at`. If the source is not wanted, a row before the tensor gives zeros."""
+        plane, rows = self.tensor[None, None, source.head, source.batch], cute.size(self.rows)
+        for smem, gmem in block_pairs(self.atom, tile, plane, (choose(wanted, source.row, -rows), column), rows, at):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=barrier)
+
+
+class RowMaps(NamedTuple):
+    """Copies that stop at any row, so that what follows a sequence, NaN perhaps, is never read.
+
+    A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
+    accesses fault even for rows that it fills with zeros.
+    """
+
+    whole: RowMap
+    eight: RowMap
+    one: RowMap
 
     @cute.jit
-    def start(self, tile: cute.Tensor, at: Int32, source: Box, count: Int32, column: Int32, full: cute.Pointer) -> None:
-        """From row `at` of `tile` on: `count` rows from `source`, or a window's worth if that is fewer, then zeros."""
-        size = self.windows.shape[0]
-        zeros = size - cutlass.max(cutlass.min(count, size), 0)
-        if (source.row >= zeros) | (zeros == size):
-            self.window(tile, at, source, zeros, column, full)
+    def copy(
+        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, count: Int32, barrier: cute.Pointer
+    ) -> None:
+        """`count` rows from `source`, then zeros, into the tile from row `at`."""
+        rows = cute.size(self.whole.rows)
+        if (count == rows) | (count == 0):
+            self.whole.copy(tile, at, source, column, count > 0, barrier)
         else:
-            plane = self.rows[None, None, source.head, source.batch]
-            for row in cutlass.range(size, unroll=1):
-                corner = choose(row < count, source.row + row, -1), column
-                for smem, gmem in block_pairs(self.row_atom, tile, plane, corner, 1, at + row):
-                    cute.copy(self.row_atom, gmem, smem, tma_bar_ptr=full)
+            for first in cutlass.range(0, rows, 8, unroll=1):
+                if (count <= first) | (count >= first + 8):
+                    below = Box(source.row + first, source.head, source.batch)
+                    self.eight.copy(tile, at + first, below, column, first < count, barrier)
+                else:
+                    for row in cutlass.range(first, first + 8, unroll=1):
+                        single = Box(source.row + row, source.head, source.batch)
+                        self.one.copy(tile, at + row, single, column, row < count, barrier)
 
 
-def clipped_copy(tensor: cute.Tensor, rows: int) -> ClippedCopy:
-    operation = cpasync.CopyBulkTensorTileG2SOp()
-    return ClippedCopy(*block_map(operation, windows(tensor, rows), rows), *block_map(operation, rows_first(tensor), 1))
+def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
+    operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
+    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
 
 
 class SpanLoader(NamedTuple):
-    copy: ClippedCopy
+    maps: RowMaps
 
     @property
     def atom(self) -> cute.CopyAtom:
-        return self.copy.atom
+        return self.maps.whole.atom
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
+        tile, count = tiles[None, None, channel.slot(use)], rows_left(where, 0, cute.size(tiles, mode=[0]))
         expect_tile(channel, use, tiles)
-        self.copy.start(tile, 0, source, where.length - where.row, column, channel.full(use))
+        self.maps.copy(tile, 0, Box(where.start + where.row, where.head, where.batch), column, count, channel.full(use))
 
 
 def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
-    return SpanLoader(clipped_copy(tensor, rows))
+    return SpanLoader(row_maps(tensor, rows))
 
 
 class PageLoader(NamedTuple):
     """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
 
-    copy: ClippedCopy
+    maps: RowMaps
     table: cute.Tensor
     page_size: cute.FastDivmodDivisorV2
 
     @property
     def atom(self) -> cute.CopyAtom:
-        return self.copy.atom
+        return self.maps.whole.atom
 
     @cute.jit
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], self.copy.windows.shape[0]
+        tile, rows = tiles[None, None, channel.slot(use)], cute.size(self.maps.whole.rows)
         # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
         entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
         page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
-        page = choose(Uint32(page) < Uint32(self.copy.rows.shape[3]), page, -1)
+        page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
         expect_tile(channel, use, tiles)
-        pieces, left, full = cute.size(tile, mode=[0]) // rows, where.length - where.row, channel.full(use)
-        if left >= pieces * rows:
+        pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
+        if where.length - where.row >= pieces * rows:
             # Narrow pieces go in a straight line, or this warp could not keep up with memory.
             for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
-                self.copy.window(tile, rows * piece, lane_box(offset, where.head, page, piece), 0, column, full)
+                source = lane_box(offset, where.head, page, piece)
+                self.maps.whole.copy(tile, rows * piece, source, column, Boolean(True), full)
         else:
             for index in cutlass.range(pieces, unroll=1):
                 source = lane_box(offset, where.head, page, index)
-                self.copy.start(tile, rows * index, source, left - rows * index, column, full)
+                self.maps.copy(tile, rows * index, source, column, rows_left(where, rows * index, rows), full)
 
 
 def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
@@ -191,7 +201,7 @@ def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
 
 
 def page_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> PageLoader:
-    return PageLoader(clipped_copy(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
+    return PageLoader(row_maps(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
 
 
 class GroupLoader(NamedTuple):
