@@ -6,7 +6,7 @@ from fmhagen import serving
 from fmhagen.codegen.document import read_document
 from fmhagen.runtime import loader, ops
 from fmhagen.runtime.kernel import Kernel
-from fmhagen.sources import Source, module_of, path_of, target_of
+from fmhagen.sources import Source, path_of, target_of
 
 
 def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bool = False) -> Kernel:
@@ -17,9 +17,9 @@ def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bo
     """
     path = path_of(spec)
     document = None if path.suffix == ".py" else read_document(path)
-    module = serving.module_of(document) if document else module_of(path)
-    serving.record(path.name, (document or module).text)
-    target = target_of(module, emulate)
+    with serving.PARSING:
+        target = target_of(serving.module_of(document) if document else path, emulate)
+    serving.record(path.name, (document or target.module).text)
     return ops.traceable(loader.load_target(target, bundle, document.text if document else ""), target.key)
 
 

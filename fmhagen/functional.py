@@ -125,7 +125,8 @@ def _launch(
 
 def _load(traits: Traits, tensors: checks.Tensors) -> Kernel:
     document = document_of(traits, loader.arch_of(traits.device))
-    module = serving.module_of(document)
+    with serving.PARSING:
+        module = serving.module_of(document)
     checks.check_tensors(module.interface, tensors)  # a wrong call is not worth a compilation
     serving.record(document.path, document.text)
     return loader.load_target(Target(module), spec=document.text)

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 import fmhagen.codegen
@@ -15,6 +16,9 @@ from fmhagen.codegen.render import render
 from fmhagen.runtime.cache import private_root
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.module import Module
+
+# Making a module parses Python, which on CPython 3.11 can raise SystemError if two threads do it at once.
+PARSING = threading.Lock()
 
 
 def record(name: str, text: str) -> None:

@@ -1,7 +1,9 @@
 """Recording specs, forbidding compilation, and the cache of rendered modules. test_bundle.py has damage and privacy."""
 
+import ast
 import io
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,6 +108,22 @@ def test_threads_that_miss_together_compile_once(compilations):
     with ThreadPoolExecutor(6) as pool:
         kernels = list(pool.map(fmhagen.load, ["hd128_causal_sm90"] * 6))
     assert len({kernel.key for kernel in kernels}) == len(compilations) == 1
+
+
+def test_threads_never_parse_at_once(attend, monkeypatch):
+    parsing, most, parse = [], [], ast.parse
+
+    def slow_parse(*arguments, **options):
+        parsing.append(None)
+        time.sleep(0.005)
+        most.append(len(parsing))
+        parsing.pop()
+        return parse(*arguments, **options)
+
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    with ThreadPoolExecutor(6) as pool:
+        jobs = [pool.submit(*job) for job in [(attend,), (fmhagen.load, TOY), (fmhagen.load, "hd128_causal_sm90")] * 2]
+    assert ([job.exception() for job in jobs], max(most)) == ([None] * 6, 1)
 
 
 def test_a_bundle_for_the_other_architecture_is_refused_by_name(tmp_path):
