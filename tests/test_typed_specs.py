@@ -1,6 +1,5 @@
 """Specs as people type and save them, and as nobody would."""
 
-import ast
 import random
 import re
 from pathlib import Path
@@ -121,7 +120,7 @@ def test_ten_thousand_mutations_build_or_are_refused_in_good_form():
         try:
             plan = plan_of(text)
             if repr(plan) not in modules:
-                modules[repr(plan)] = ast.parse(render(plan))
+                modules[repr(plan)] = render(plan)  # linking also parses it
         except SpecError as error:
             refused += 1
             assert_good_form(text, str(error))
