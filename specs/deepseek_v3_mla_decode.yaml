@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # DeepSeek-V3 with its projections absorbed: 128 query heads on one paged cache of 512 latent and 64 rotary columns.
 arch: sm_90a
 dtype: bf16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # DeepSeek-V4 without its sparse selection: one KV head that is both K and V, a window of 128 keys, and sinks.
 arch: sm_90a
 dtype: bf16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The global layers of Gemma 4.
 arch: sm_90a
 dtype: bf16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A TMEM layout pinned by column: P overwrites the middle of the S that it came from.
 arch: sm_100a
 dtype: bf16

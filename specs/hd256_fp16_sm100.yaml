@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The default at head_dim 256: two stages of S, each overwritten by its P.
 arch: sm_100a
 dtype: fp16

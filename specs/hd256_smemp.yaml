@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Two stages of S and one O fill TMEM, and P passes through SMEM.
 arch: sm_100a
 dtype: bf16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # As hd256_smemp, but it returns O in fp32 with each row's maximum and sum, for `fmhagen.merge`.
 arch: sm_100a
 dtype: bf16

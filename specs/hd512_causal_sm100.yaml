@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # O alone would fill TMEM, so one launch covers V in two slices of 256 columns.
 arch: sm_100a
 dtype: bf16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Llama 3: one or a few new tokens against a paged cache.
 arch: sm_90a
 dtype: bf16

@@ -41,6 +41,7 @@ def test_every_key_has_hover_text():
 @pytest.mark.parametrize("name", shipped_specs())
 def test_a_shipped_spec_points_to_the_schema_and_satisfies_it(name):
     text = shipped_specs()[name].read_text()
+    assert text.startswith("# yaml-language-server: $schema=schema.json\n")
     jsonschema.validate(yaml.safe_load(text), json_schema())
 
 
