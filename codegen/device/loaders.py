@@ -40,7 +40,7 @@ def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas:
 
 
 def block_pairs(
-    atom: cute.CopyAtom, tile: cute.Tensor, plane: cute.Tensor, corner: tuple, rows: int, at: Int32 = 0, ctas: int = 1
+    atom: cute.CopyAtom, tile: cute.Tensor, plane: cute.Tensor, corner: tuple, rows: int, at: Int32 = 0, ctas: int = 1  # type: ignore[type-arg]
 ) -> list[tuple[cute.Tensor, cute.Tensor]]:
     """The SMEM and global side of each copy between `plane` from `corner` and `rows` rows of `tile` from row `at`."""
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
@@ -145,7 +145,7 @@ class RowMaps(NamedTuple):
 
 def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
     operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
-    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
+    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))  # type: ignore[call-arg]
 
 
 class SpanLoader(NamedTuple):
@@ -224,4 +224,4 @@ class GroupLoader(NamedTuple):
 
 def group_loader(tensor: cute.Tensor, rows_per_token: cute.FastDivmodDivisorV2) -> GroupLoader:
     heads_first = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [2, 3, 1, 0]))
-    return GroupLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), heads_first, 8), rows_per_token)
+    return GroupLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), heads_first, 8), rows_per_token)  # type: ignore[call-arg]
