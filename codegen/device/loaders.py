@@ -40,7 +40,7 @@ def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas:
 
 
 def block_pairs(
-    atom: cute.CopyAtom, tile: cute.Tensor, plane: cute.Tensor, corner: tuple, rows: int, at: Int32 = 0, ctas: int = 1  # type: ignore[type-arg]
+    atom: cute.CopyAtom, tile: cute.Tensor, plane: cute.Tensor, corner: tuple, rows: int, at: Int32 = 0, ctas: int = 1
 ) -> list[tuple[cute.Tensor, cute.Tensor]]:
     """The SMEM and global side of each copy between `plane` from `corner` and `rows` rows of `tile` from row `at`."""
     rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
