@@ -113,7 +113,8 @@ def _measure_study(study: Study, kernels: dict[str, Kernel]) -> dict[str, Timing
             work[entrant] = workload.cache_bytes if study.decode else workload.flops
     if study.decode:
         source, copy = torch.randn((2, COPY_BYTES // 4), device=GPU)
-        contenders[COPY], misses[COPY], work[COPY] = lambda: copy.copy_(source), [], 2 * COPY_BYTES
+        # An elementwise kernel: replayed from a graph, `copy_` runs a fifth slower, which would flatter us.
+        contenders[COPY], misses[COPY], work[COPY] = lambda: torch.neg(source, out=copy), [], 2 * COPY_BYTES
     seconds = timing.compare(contenders, timing.DECODE if study.decode else timing.BURSTS)
     return {name: Timing(seconds=taken, work=work[name], misses=misses[name]) for name, taken in seconds.items()}
 
