@@ -693,7 +693,8 @@ class FoldedOrder(NamedTuple):
 
 
 def folded_order(q_tiles: Int32, heads: Int32, max_workers: Int32) -> FoldedOrder:
-    last_heads = cutlass.min(heads, cute.ceil_div(2 * max_workers, q_tiles))  # two rounds of single tiles
+    # Two rounds of single tiles. cute.ceil_div crashes the DSL on this when the shapes are static.
+    last_heads = cutlass.min(heads, cute.math.floordiv(Int32(2 * max_workers + q_tiles - 1), Int32(q_tiles)))
     per_head = (q_tiles + 1) >> 1
     folded_jobs = (heads - last_heads) * per_head
     jobs = folded_jobs + last_heads * q_tiles
