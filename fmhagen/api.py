@@ -31,6 +31,6 @@ def register_transformers() -> None:
         from fmhagen.transformers_backend import attend
         from fmhagen.transformers_masks import describe_mask
     except ImportError as error:
-        raise ImportError(f"this needs Transformers: run `pip install 'transformers>=5.17,<6'` ({error})") from error
+        raise ImportError(f"this needs Transformers: pip install 'transformers>=5.17,<5.28' ({error})") from error
     AttentionInterface.register("fmhagen", attend)
     AttentionMaskInterface.register("fmhagen", describe_mask)

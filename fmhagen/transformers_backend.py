@@ -11,8 +11,9 @@ from fmhagen.runtime import ops
 from fmhagen.sdpa import autocast
 from fmhagen.transformers_masks import OTHERWISE, Visible
 
-# Arguments that would change the result. Models also pass many that mean nothing to attention.
-_REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q")
+# Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
+# that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
+_REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q", "sinks")
 
 
 def attend(

@@ -81,24 +81,25 @@ def _band_of(function: MaskFunction) -> Band:
         return None, 0
     if function is masking_utils.bidirectional_mask_function:
         return None, None
-    maker, setting = _unmake(function)
-    if maker == "sliding_window_overlay":
-        return setting - 1, None
-    if maker == "sliding_window_bidirectional_overlay":
-        return setting, setting
-    if maker == "and_masks":
-        left, right = (
-            min((limit for limit in side if limit is not None), default=None)
-            for side in zip(*map(_band_of, setting), strict=True)
-        )
-        return left, right
-    if maker == "packed_sequence_mask_function" and (setting == setting[:, :1]).all():  # one sequence in each row
-        return None, None
-    if maker == "or_masks" and len(setting) == 2:
-        maker, blocks = _unmake(setting[1])
-        if maker == "blockwise_overlay" and (blocks < 0).all():  # a multimodal model's prompt with no image in it
-            return _band_of(setting[0])
-    raise ValueError(f"fmhagen has causal, sliding and full masks, and this one comes from {maker}: {OTHERWISE}")
+    match made := _unmake(function):
+        case "sliding_window_overlay", size:
+            return size - 1, None
+        case "sliding_window_bidirectional_overlay", reach:
+            return reach, reach
+        case "and_masks", parts:
+            sides = zip(*map(_band_of, parts), strict=True)
+            left, right = (min((limit for limit in side if limit is not None), default=None) for side in sides)
+            return left, right
+        # These overlays change nothing where a row is one sequence, and a multimodal model's prompt has no image.
+        case "packed_sequence_mask_function", sequences if (sequences.diff() == 0).all():
+            return None, None
+        case "remap_positions_for_packed_sequence", inner, positions if (positions.diff() == 1).all():
+            return _band_of(inner)
+        case "or_masks", (inner, overlay):
+            made = _unmake(overlay)
+            if made[0] == "blockwise_overlay" and (made[1] < 0).all():
+                return _band_of(inner)
+    raise ValueError(f"fmhagen has causal, sliding and full masks, and this one comes from {made[0]}: {OTHERWISE}")
 
 
 # torch.compile cannot trace a look inside a closure. It can make one itself while it traces, if all that is inside is
@@ -107,13 +108,13 @@ _band_at_trace_time: Callable[[MaskFunction], Band] = torch.compiler.assume_cons
 _band_at_run_time: Callable[[MaskFunction], Band] = torch.compiler.disable(_band_of)
 
 
-def _unmake(function: MaskFunction) -> tuple[str, Any]:
-    """The function of masking_utils that made this one, and its argument."""
+def _unmake(function: MaskFunction) -> tuple[Any, ...]:
+    """The name of the function of masking_utils that made this one, then its arguments in alphabetical order."""
     name = getattr(function, "__qualname__", repr(function))
     cells = getattr(function, "__closure__", None)
     if not cells or function.__module__ != masking_utils.__name__:
-        return f"{function.__module__}.{name}", None
-    return name.partition(".")[0], cells[0].cell_contents
+        return (f"{function.__module__}.{name}",)
+    return name.partition(".")[0], *(cell.cell_contents for cell in cells)
 
 
 def _is_whole(attention_mask: Tensor | None, length: int) -> bool:

@@ -11,7 +11,10 @@ import torch
 import fmhagen
 
 pytest_plugins = ["doubles"]
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor imports it
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated"),  # Inductor imports it
+    pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"),  # 5.17 has no other name for it
+]
 transformers = pytest.importorskip("transformers")
 
 SMALL = {
@@ -149,7 +152,7 @@ def test_a_compiled_model_still_sees_an_overlay(loads):
     compiled, positions = torch.compile(ours, backend="eager"), torch.arange(8)[None]
     with torch.no_grad():
         assert torch.equal(compiled(ONES, position_ids=positions, use_cache=False).logits, ours(ONES).logits)
-        with pytest.raises(ValueError, match="comes from packed_sequence"):
+        with pytest.raises(ValueError, match=r"comes from .*packed_sequence"):
             compiled(ONES, position_ids=positions % 4, use_cache=False)
 
 
@@ -196,7 +199,7 @@ def test_encoders_with_right_padding(kind, loads):
 REFUSED = {
     "reads no mask tensor": {"attention_mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "padding between tokens": {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1]])},
-    "comes from packed_sequence": {"position_ids": torch.arange(8)[None] % 4, "use_cache": False},
+    "comes from .*packed_sequence": {"position_ids": torch.arange(8)[None] % 4, "use_cache": False},
     "never stores attention weights": {"output_attentions": True},
     "takes no cu_seq_lens_q": {"cu_seq_lens_q": torch.tensor([0, 4, 8])},
 }
