@@ -37,6 +37,10 @@ def test_right_attention_passes_every_case(name):
     assert all(outcome.checks for outcome in outcomes)
 
 
+def test_a_one_hot_v_may_be_wider_than_k():
+    assert run_case(TorchAttention(head_dim_qk=8).kernel(), "visible_keys").misses == ()
+
+
 def test_every_case_is_passed_by_some_right_attention():
     assert {case for changes in RIGHT.values() for case in cases_for(interface(**changes))} == set(CASES)
 

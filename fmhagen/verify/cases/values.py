@@ -20,7 +20,7 @@ def visible_keys(trial: Trial) -> None:
         keys = torch.arange(seq_k, device=trial.device)
         q.zero_()
         for tensor in (k, v):
-            tensor.zero_()[0, keys, 0, keys % dim] = 1
+            tensor.zero_()[0, keys, 0, keys % min(dim, tensor.shape[3])] = 1
         counts = integers([seq_q], trial.device), integers([seq_k], trial.device)
         listed = positions(mask, slice(0, seq_q), seq_k, *counts).seen[0, 0].float() @ v[0, :, 0].float() != 0
         found = trial.check(inputs)[0, :, 0] != 0
