@@ -84,6 +84,11 @@ def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim):
     assert all((role.registers > at_launch) == (role.name == "softmax") for role in plan.roles)
 
 
+@pytest.mark.parametrize(("source", "kv", "keys"), [("tmem", 64, 32), ("smem", 128, 64), ("smem", 64, 64)])
+def test_parts_of_p_never_share_a_row_of_smem(spec, source, kv, keys):
+    assert plan_file(spec(operands={"p": source}, tiler={"kv": kv})).part_keys == keys
+
+
 def test_regions_are_packed_in_the_specs_order(spec):
     plan = plan_file(spec(tiler={"q": 128}, tmem={"o": {}, "p": {}, "s": {"stages": 1}}))
     assert [str(region) for region in plan.tmem.regions] == ["o [0, 128)", "p [128, 192)", "s [192, 320)"]

@@ -8,7 +8,7 @@ from .allocator import round_up
 from .hardware import MMA_K, MMA_MAX_N, SWIZZLE_COLUMNS, WARPGROUP_WARPS
 from .model import Attention, Plan
 from .rules import choose, read_attention, refuse_if_set, rescale_threshold
-from .sm100_memory import P_PARTS, ROWS, Ring, Shape, place_smem, place_tmem, ring_of
+from .sm100_memory import ROWS, Ring, Shape, place_smem, place_tmem, ring_of
 from .warps import Channel, Party, Role
 
 _ON_ARCH = "on sm_100a"
@@ -23,6 +23,7 @@ class Sm100Plan(Plan):
     teams: int  # softmax warpgroups, each with 128 rows of the tile
     o_columns: int
     p_stages: int
+    p_parts: int
     p_in_s: bool
     ring: Ring
     staging_columns: int  # of O that pass through SMEM at a time; 0 if threads write O themselves
@@ -36,12 +37,8 @@ class Sm100Plan(Plan):
         return -(-self.attention.head_dim_v // self.tile_v)
 
     @property
-    def p_parts(self) -> int:
-        return P_PARTS
-
-    @property
     def part_keys(self) -> int:
-        return self.tile_kv // P_PARTS
+        return self.tile_kv // self.p_parts
 
     @property
     def splits_pages(self) -> bool:
@@ -118,7 +115,7 @@ def _plan_shape(spec: Spec, shape: Shape, tile_v: int) -> Sm100Plan:
     roles = _roles(shape.teams)
 
     def channels(kv_stages: int) -> tuple[Channel, ...]:
-        return _channels(roles, shape.teams, kv_stages, tmem["s"].stages, p_stages, p_in_s)
+        return _channels(roles, shape.teams, kv_stages, tmem["s"].stages, p_stages * shape.p_parts, p_in_s)
 
     smem, staging_columns = place_smem(spec, shape, channels)
     return Sm100Plan(
@@ -137,6 +134,7 @@ def _plan_shape(spec: Spec, shape: Shape, tile_v: int) -> Sm100Plan:
         teams=shape.teams,
         o_columns=shape.o_columns,
         p_stages=p_stages,
+        p_parts=shape.p_parts,
         p_in_s=p_in_s,
         ring=ring_of(shape),
         staging_columns=staging_columns,
@@ -172,7 +170,7 @@ def _roles(teams: int) -> tuple[Role, ...]:
 
 
 def _channels(
-    roles: tuple[Role, ...], teams: int, kv_stages: int, s_stages: int, p_stages: int, p_in_s: bool
+    roles: tuple[Role, ...], teams: int, kv_stages: int, s_stages: int, p_slots: int, p_in_s: bool
 ) -> tuple[Channel, ...]:
     role = {role.name: role for role in roles}
     load, mma = Party(role["load"], "role"), Party(role["mma"], "role")
@@ -182,7 +180,7 @@ def _channels(
         Channel("kv", kv_stages, load, mma),
         # With P inside it, an S is in use until the P V that reads it has finished.
         Channel("s", s_stages, mma, mma if p_in_s else softmax),
-        Channel("p", p_stages * P_PARTS, softmax, mma),
+        Channel("p", p_slots, softmax, mma),
         Channel("factor", teams, softmax, correction),
         Channel("o", teams, mma, correction),
     )

@@ -12,7 +12,6 @@ from .rules import choose
 from .warps import Channel, barrier_requests
 
 ROWS = 128  # of one MMA: TMEM's lanes
-P_PARTS = 2
 TMEM_ALIGN = 32  # columns; the unit of allocation
 _CELL_BYTES = 4
 _MOST_KV_STAGES = 8  # by default
@@ -28,6 +27,11 @@ class Shape:
     o_columns: int
     p_source: str
 
+    @property
+    def p_parts(self) -> int:
+        """Two, unless they would share SMEM rows, where the emulator cannot check the proxy fence of each."""
+        return 1 if self.p_source == "smem" and self.tile_kv == SWIZZLE_COLUMNS else 2
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -40,7 +44,7 @@ class Ring:
 
     @property
     def in_parts(self) -> bool:
-        return self.v_parts > 1
+        return self.k_parts > 1
 
 
 def ring_of(shape: Shape) -> Ring:
@@ -48,9 +52,9 @@ def ring_of(shape: Shape) -> Ring:
     width = shape.attention.padded_qk
     if width <= max(128, shape.o_columns):
         return Ring(width, 1, 1, ELEMENT_BYTES * shape.tile_kv * max(width, shape.o_columns))
-    v_share = shape.o_columns // P_PARTS
+    v_share = shape.o_columns // shape.p_parts
     columns = 2 * SWIZZLE_COLUMNS if v_share >= 128 and width % 128 == 0 else SWIZZLE_COLUMNS
-    return Ring(columns, width // columns, P_PARTS, ELEMENT_BYTES * shape.tile_kv * max(columns, v_share))
+    return Ring(columns, width // columns, shape.p_parts, ELEMENT_BYTES * shape.tile_kv * max(columns, v_share))
 
 
 def place_tmem(spec: Spec, shape: Shape) -> MemoryMap:
