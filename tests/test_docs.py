@@ -1,18 +1,23 @@
 """The examples in the manual. `pytest --update-goldens` rewrites those that are the product's own output."""
 
+import itertools
 import re
 from pathlib import Path
 
 import pytest
 
+from benchmarks.grid import GRID
+from benchmarks.results import Results
 from fmhagen.codegen.build import plan_file
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.document import parse_document
 from fmhagen.codegen.errors import SpecError
+from fmhagen.codegen.estimate import estimate
 from fmhagen.codegen.picture import svg
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+RESULTS = ROOT / "benchmarks" / "h100.json"
 
 
 def yaml_blocks(page):
@@ -36,6 +41,20 @@ def test_the_tutorials_error(golden):
     with pytest.raises(SpecError) as refused:
         plan_document(parse_document("".join(yaml_blocks(page)), "specs/local.yaml"))
     golden(page, with_replaced(page, r"specs/local\.yaml:\d[^`]*", f"{refused.value}\n"))
+
+
+def estimate_row(results, rows):
+    step = estimate(plan_document(parse_document(rows[0].spec, "spec.yaml")))
+    errors = [f"{step.share_of_peak / results.share_of_gemm(row.label) - 1:+.0%}" for row in rows]
+    return [rows[0].label.rpartition(" ")[0], " and ".join(step.bounds), f"{step.share_of_peak:.0%}", *errors]
+
+
+def test_the_estimates_error(golden):
+    page, results = DOCS / "workbench.md", Results.model_validate_json(RESULTS.read_text())
+    heading = [f"Kernel on the {results.gpu}", "Bound by", "Share of peak", "Error at 1k", "4k", "16k"]
+    rows = [estimate_row(results, list(rows)) for _, rows in itertools.groupby(GRID, lambda row: row.kernel)]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
+    golden(page, with_replaced(page, r"\| Kernel on the .*(\n\|.*)*", table))
 
 
 def test_the_picture(golden):
