@@ -20,8 +20,7 @@ def markdown(results: Results) -> str:
     gemm = f", where a cuBLAS GEMM gave {statistics.median(results.gemm_tflops):.0f}" if results.gemm_tflops else ""
     lines = [f"TFLOP/s on an {results.gpu}{gemm}. {versions}.", ""]
     for title, rows in GROUPS.items():
-        ratios = [ratio for row in _measured(results, rows) if (ratio := results.rows[row.label].ratio)]
-        if ratios:
+        if ratios := ratios_of(results, rows):
             summary = f"geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
             lines.append(f"- {title}: {summary}, over {len(ratios)} of {len(rows)} shapes.")
     for rows in (*GROUPS.values(), EXTRAS):
@@ -30,6 +29,10 @@ def markdown(results: Results) -> str:
     lines += _markdown_table([_cost(s.label, results.studies[s.label]) for s in studies if not s.decode])
     lines += _markdown_table([_decode(s.label, results.studies[s.label]) for s in studies if s.decode])
     return "\n".join(lines) + "\n"
+
+
+def ratios_of(results: Results, rows: Sequence[Row]) -> list[float]:
+    return [ratio for row in _measured(results, rows) if (ratio := results.rows[row.label].ratio)]
 
 
 def chart(results: Results, path: Path) -> None:

@@ -2,10 +2,12 @@
 
 import itertools
 import re
+import statistics
 from pathlib import Path
 
 import pytest
 
+from benchmarks import report
 from benchmarks.grid import GRID
 from benchmarks.results import Results
 from fmhagen.codegen.build import plan_file
@@ -43,14 +45,44 @@ def test_the_tutorials_error(golden):
     golden(page, with_replaced(page, r"specs/local\.yaml:\d[^`]*", f"{refused.value}\n"))
 
 
+@pytest.fixture
+def results():
+    return Results.model_validate_json(RESULTS.read_text())
+
+
+def test_the_performance_tables(golden, results):
+    page = DOCS / "performance.md"
+    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", report.markdown(results)))
+
+
+def test_the_readmes_headlines(golden, results):
+    page = ROOT / "README.md"
+    groups = (report.ratios_of(results, rows) for rows in report.GROUPS.values())
+    figures = [f"| {statistics.geometric_mean(ratios):.2f}x | {min(ratios):.2f}x |" for ratios in groups]
+    pattern = r"\| [\d.]+x \| [\d.]+x \|"
+    assert len(re.findall(pattern, page.read_text())) == len(figures)
+    golden(page, re.sub(pattern, lambda _: figures.pop(0), page.read_text()))
+
+
+def test_the_chart_shows_the_published_run(results, tmp_path):
+    """By its labels, since the drawing's bytes change with matplotlib."""
+    report.chart(results, tmp_path / "chart.svg")
+    drawn, published = (
+        re.findall(r">([^<>]+)</text>", path.read_text())
+        for path in (tmp_path / "chart.svg", RESULTS.with_suffix(".svg"))
+    )
+    assert len(drawn) > len(GRID)
+    assert published == drawn, "run `python -m benchmarks report --results benchmarks/h100.json`"
+
+
 def estimate_row(results, rows):
     step = estimate(plan_document(parse_document(rows[0].spec, "spec.yaml")))
     errors = [f"{step.share_of_peak / results.share_of_gemm(row.label) - 1:+.0%}" for row in rows]
     return [rows[0].label.rpartition(" ")[0], " and ".join(step.bounds), f"{step.share_of_peak:.0%}", *errors]
 
 
-def test_the_estimates_error(golden):
-    page, results = DOCS / "workbench.md", Results.model_validate_json(RESULTS.read_text())
+def test_the_estimates_error(golden, results):
+    page = DOCS / "workbench.md"
     heading = [f"Kernel on the {results.gpu}", "Bound by", "Share of peak", "Error at 1k", "4k", "16k"]
     rows = [estimate_row(results, list(rows)) for _, rows in itertools.groupby(GRID, lambda row: row.kernel)]
     table = "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
