@@ -62,7 +62,8 @@ def models(kind, device):
 
 
 def tokens_and_mask(device, padding):
-    tokens = torch.randint(1, 128, (3, PROMPT + STEPS), device=device)
+    torch.manual_seed(0)  # here, as `models` draws its weights only in whichever test comes first
+    tokens = torch.randint(1, 128, (len(padding), PROMPT + STEPS), device=device)
     mask = torch.arange(PROMPT + STEPS, device=device) >= torch.tensor(padding, device=device)[:, None]
     return tokens * mask, mask.long()
 
@@ -112,10 +113,13 @@ def test_softcap(device):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_generate(kind, cache, device):
-    """The prompt ends just short of the window, so that the sliding caches fill up on the way."""
+    """The prompt ends just short of the window, so that the sliding caches fill up on the way.
+
+    Greedy decoding repeats one token and its rounding errors, so many prompts are sampled to steady the comparison.
+    """
     ours, *others = models(kind, device)
-    tokens, mask = (tensor[:, :28] for tensor in tokens_and_mask(device, (0, 3, 27)))
-    options = {"cache_implementation": cache, "disable_compile": True, "max_new_tokens": 12, "do_sample": False}
+    tokens, mask = (tensor[:, :28] for tensor in tokens_and_mask(device, (0, 3, 27) * 8))
+    options = {"cache_implementation": cache, "disable_compile": True, "max_new_tokens": 12, "do_sample": True}
     result = ours.generate(tokens, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options)
     assert_generated_as_eager(result, mask, others, f"{kind} generate, {cache} cache")
 
