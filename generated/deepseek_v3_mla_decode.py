@@ -224,6 +224,7 @@ def combine(splits: Outputs, results: Results) -> None:
     batches, tokens, heads, _ = results.mO.shape
     head, token, batch = cute.idx2crd(cute.arch.block_idx()[0], (heads, tokens, batches))
     place, column = Place(Boolean(True), batch, token, head), 4 * cute.arch.thread_idx()[0]
+    cute.arch.griddepcontrol_launch_dependents()  # the next call gets ready meanwhile
     cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
@@ -415,6 +416,7 @@ class FmhaKernel:
             smem=SMEM_BYTES,
             stream=stream,
             min_blocks_per_mp=1,
+            use_pdl=True,
         )
         results = Results(mO, mLSE)
         rows = cute.size(mO.shape[:3])
@@ -429,7 +431,6 @@ class FmhaKernel:
         outputs: Outputs,
         scale: Scale,
     ) -> None:
-        cute.arch.griddepcontrol_launch_dependents()  # `combine` gets ready meanwhile
         shared = shared_storage()
         warp_index = cute.arch.warp_idx()
         if warp_index == 0:
@@ -439,6 +440,8 @@ class FmhaKernel:
                 shared.p.init(full_arrivals=128, empty_arrivals=8)
                 shared.k.init(full_arrivals=1, empty_arrivals=8)
                 cute.arch.mbarrier_init_fence()
+        cute.arch.griddepcontrol_wait()  # up to here, the stream's previous kernel may still be running
+        cute.arch.griddepcontrol_launch_dependents()  # `combine` gets ready meanwhile
         cute.arch.sync_threads()
 
         if warp_index < 4:

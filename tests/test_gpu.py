@@ -63,6 +63,32 @@ def test_module_runs_without_the_runtime(arch, tmp_path):
     assert list(Expected.of(Inputs(q, k, v), interface, 0.125).misses(out, lse)) == []
 
 
+@pytest.mark.parametrize("keys", [100, 4096])
+def test_decode_waits_for_the_call_that_writes_its_queries(keys, arch):
+    """Decode's kernels start before their predecessors end. In a graph no launch gap hides a missing wait."""
+    kernel = fmhagen.load({"sm_90a": "llama3_decode", "sm_100a": "llama3_paged_decode_sm100"}[arch])
+    first, (k, v) = random(2, 1, 8, 128), 4 * random(2, 2, 4096, 2, 128)
+    lengths = torch.full((2,), keys, dtype=torch.int32, device="cuda")
+    table = torch.arange(2, dtype=torch.int32, device="cuda").unsqueeze(1)
+
+    def chain(between_calls):
+        queries = [first.clone()]
+        for _ in range(8):
+            queries.append(kernel(queries[-1], k, v, seqlens_k=lengths, page_table=table))
+            between_calls()
+        return queries[1:]
+
+    expected = torch.stack(chain(torch.cuda.synchronize))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = chain(lambda: None)
+    for _ in range(20):
+        for out in outputs:
+            out.fill_(math.nan)
+        graph.replay()
+        assert torch.equal(torch.stack(outputs), expected)
+
+
 def test_call_takes_no_memory_but_its_results(native_spec):
     kernel = fmhagen.load(native_spec)
     q, k, v = random(3, 1, 8192, 4, 128)
