@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhagen
@@ -94,10 +95,13 @@ def prefills() -> dict[str, Callable[[], torch.Tensor]]:
     for layer in model.eval().model.layers:  # random weights would give unscaled scores a spread of 16 and more
         layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
 
+    masks = {"flex_attention": block_masks(model.config.sliding_window, tokens)}
+
     @torch.no_grad()
     def forward(implementation: str, arguments: dict[str, Any]) -> torch.Tensor:
         model.config._attn_implementation = implementation
-        logits: torch.Tensor = model(tokens, logits_to_keep=1, **arguments).logits
+        mask = masks.get(implementation)
+        logits: torch.Tensor = model(tokens, attention_mask=mask, logits_to_keep=1, **arguments).logits
         return logits.float()
 
     ready: dict[str, Callable[[], torch.Tensor]] = {}
@@ -109,6 +113,16 @@ def prefills() -> dict[str, Callable[[], torch.Tensor]]:
         else:
             ready[name] = functools.partial(forward, *attention)
     return ready
+
+
+def block_masks(window: int, tokens: torch.Tensor) -> dict[str, BlockMask]:
+    """Built once and outside the timing, in flex_attention's favour. Transformers' own are very slow to compile."""
+    seq = tokens.shape[1]
+
+    def band(keys: int) -> BlockMask:
+        return create_block_mask(lambda _b, _h, q, k: (k <= q) & (q - k < keys), None, None, seq, seq, tokens.device)
+
+    return {"full_attention": band(seq), "sliding_attention": band(window)}
 
 
 def report_prefill(contenders: Mapping[str, Callable[[], torch.Tensor]], rounds: int = 3) -> None:
