@@ -3,7 +3,6 @@
 Each outcome has a file of its own, so that records made on other machines or branches merge by copying.
 """
 
-import importlib.metadata
 import os
 import sysconfig
 from pathlib import Path
@@ -13,7 +12,7 @@ import pydantic
 
 from fmhagen.codegen.build import module_path, write
 from fmhagen.runtime.bundle import Bundle
-from fmhagen.runtime.compiler import DSL_PACKAGE, dsl_version
+from fmhagen.runtime.compiler import dsl_version, installed_dsl
 from fmhagen.runtime.module import Record, digest_of
 from fmhagen.runtime.target import Target
 
@@ -54,11 +53,4 @@ def lookup(module: Path, text: str, emulated: bool) -> Verification | None:
         record = Verification.model_validate_json(record_path(module, emulated).read_bytes())
     except (OSError, pydantic.ValidationError):
         return None
-    return record if record.module == digest_of(text) and _installed_dsl() in (record.dsl, None) else None
-
-
-def _installed_dsl() -> str | None:
-    try:
-        return importlib.metadata.version(DSL_PACKAGE)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return record if record.module == digest_of(text) and installed_dsl() in (record.dsl, None) else None

@@ -4,10 +4,13 @@ Writers hold a lock, and put a library in place before the manifest that names i
 readers take no lock, and a writer that is killed leaves the bundle as it was.
 """
 
+import contextlib
 import hashlib
 import os
 import platform
 import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,6 +84,17 @@ class Bundle:
             return entry
         with tempfile.TemporaryDirectory(prefix="fmhagen-") as workdir:
             return self.add(target, compiler.compile_module(target.module, Path(workdir), target.emulator))
+
+    @contextlib.contextmanager
+    def compiling(self, targets: Iterable[Target]) -> Iterator[list[Future[Entry]]]:
+        """Runs `ensure` on every core, and gives a future for each target."""
+        compiler.dsl_version()  # these two would fail for every target alike
+        self.entries()
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
+        try:
+            yield [pool.submit(self.ensure, target) for target in targets]
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
 
     def add(self, target: Target, build: compiler.Build) -> Entry:
         library = build.library.read_bytes()

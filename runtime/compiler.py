@@ -63,12 +63,17 @@ def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: 
     return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, _findings(lints))
 
 
+def installed_dsl() -> str | None:
+    try:
+        return importlib.metadata.version(DSL_PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def dsl_version() -> str:
     install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.*'`, {_OR_A_BUNDLE}"
-    try:
-        version = importlib.metadata.version(DSL_PACKAGE)
-    except importlib.metadata.PackageNotFoundError:
-        raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}") from None
+    if (version := installed_dsl()) is None:
+        raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_DSL:
         raise KernelError(f"the CuTe DSL {version} is too old: {install}")
     return version

@@ -152,7 +152,7 @@ def test_a_record_outlives_neither_the_content_nor_the_dsl(verify, diff, monkeyp
     verify("specs")
     build("a.yaml", SPEC + "mask: causal\n")
     assert "not verified" in row(diff(), "a") and "passed" in row(diff(), "b")
-    monkeypatch.setattr(records, "_installed_dsl", lambda: "4.9.99")
+    monkeypatch.setattr(records, "installed_dsl", lambda: "4.9.99")
     assert "not verified" in row(diff(), "b")
 
 

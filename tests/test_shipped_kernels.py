@@ -1,8 +1,5 @@
 """What can be shown about every shipped kernel with no GPU."""
 
-import importlib.metadata
-import subprocess
-
 import lints
 import programs
 import pytest
@@ -10,6 +7,7 @@ import pytest
 from fmhagen.codegen.build import plan_file
 from fmhagen.runtime.compiler import compile_module
 from fmhagen.sources import module_of, shipped_specs, target_of
+from tools.count_softmax import disassemble
 
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
@@ -17,11 +15,6 @@ INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "
 
 def unexplained(build, name):
     return lints.unexplained(build.lints, plan_file(shipped_specs()[name]))
-
-
-def disassemble(cubin):
-    (tool,) = (file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    return subprocess.run([tool.locate(), "-c", cubin], capture_output=True, text=True, check=True).stdout
 
 
 @pytest.mark.parametrize("name", shipped_specs())

@@ -22,14 +22,17 @@ SCORES = 128  # that a thread handles in one round of the loop
 LIMIT = 1.10
 
 
+def disassemble(cubin: Path) -> str:
+    (tool,) = (file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
+    return subprocess.run([tool.locate(), "-c", cubin], capture_output=True, text=True, check=True).stdout
+
+
 def softmax_loop(cubin: Path) -> Counter[str]:
     """How often each opcode stands in the loop."""
-    (tool,) = (file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
-    sass = subprocess.run([tool.locate(), "-c", cubin], capture_output=True, text=True, check=True).stdout
     opcodes: list[str] = []
     labels: dict[str, int] = {}
     loops = []
-    for line in sass.splitlines():
+    for line in disassemble(cubin).splitlines():
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(opcodes)
         elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", line):

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fmhagen.cli.compile import compile_all
-from fmhagen.emulate import Emulator, schedules_for, under
+from fmhagen.emulate import schedules_for, under
 from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.target import Target
-from fmhagen.sources import module_of
+from fmhagen.sources import module_of, target_of
 
 KERNELS = ("hd256_smemp", "hd128_tmemp")
 CASES = ("many_tiles", "growing_maximum")
@@ -33,7 +33,7 @@ class Mutant:
 
 
 def target_for(name: str, text: str) -> Target:
-    return Target(Module.parse(name, text), Emulator.for_module(text))
+    return target_of(Module.parse(name, text), emulate=True)
 
 
 def mutants_of(kernel: str) -> Iterator[Mutant]:
@@ -82,14 +82,14 @@ def first_miss(bundle: Bundle, target: Target) -> str | None:
 
 
 def compile_mutants(bundle: Bundle) -> int:
-    targets = [target_for(kernel, module_of(kernel).text) for kernel in KERNELS]
+    targets = [target_of(kernel, emulate=True) for kernel in KERNELS]
     return int(not compile_all([*targets, *(m.target for kernel in KERNELS for m in mutants_of(kernel))], bundle))
 
 
 def run_mutants(bundle: Bundle) -> int:
     verdicts = []
     for kernel in KERNELS:
-        original = target_for(kernel, module_of(kernel).text)
+        original = target_of(kernel, emulate=True)
         if miss := first_miss(bundle, original):
             sys.exit(f"{kernel} fails as it is: {miss}")
         for mutant in mutants_of(kernel):

@@ -92,6 +92,11 @@ class Attention:
         return (*["order"] * self.varlen, *["split_out", "split_max", "split_sum"] * self.decode)
 
     @property
+    def work_tensors(self) -> tuple[str, ...]:
+        """The tensors from which a launch divides its work."""
+        return ("q", "k", *self.lengths, *["order"] * self.varlen, *["split_out"] * self.decode)
+
+    @property
     def row_outputs(self) -> tuple[str, ...]:
         """The outputs with one number for each query."""
         if not self.normalize:

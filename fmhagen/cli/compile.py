@@ -4,18 +4,16 @@ A machine that has the bundle runs them with neither the DSL nor a C compiler. T
 """
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from tqdm import tqdm
 
 from fmhagen.cli import arguments
 from fmhagen.runtime.bundle import Bundle, Entry
-from fmhagen.runtime.compiler import dsl_version
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.target import Target
 from fmhagen.sources import targets_of
@@ -33,17 +31,13 @@ def run(args: argparse.Namespace) -> int:
 
 def compile_all(targets: Sequence[Target], bundle: Bundle) -> bool:
     """Compile on every core, with a line for each kernel. One that fails does not stop the rest."""
-    dsl_version()  # these two would fail for every kernel alike
-    bundle.entries()
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
-    with tqdm(total=len(targets), unit="kernel", leave=False, disable=None) as bar:  # drawn on a terminal only
-        try:
-            jobs = [pool.submit(bundle.ensure, target) for target in targets]
-            for job in jobs:
-                job.add_done_callback(lambda _: bar.update())
-            outcomes = [_report(target, job) for target, job in zip(targets, jobs, strict=True)]
-        finally:
-            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
+    with (
+        bundle.compiling(targets) as jobs,
+        tqdm(total=len(targets), unit="kernel", leave=False, disable=None) as bar,  # drawn on a terminal only
+    ):
+        for job in jobs:
+            job.add_done_callback(lambda _: bar.update())
+        outcomes = [_report(target, job) for target, job in zip(targets, jobs, strict=True)]
     return all(outcomes)
 
 

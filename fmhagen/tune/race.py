@@ -1,12 +1,9 @@
 """Compiles the candidates, times each alone, and lets the best few take turns for the win."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fmhagen.runtime.bundle import Bundle
-from fmhagen.runtime.compiler import dsl_version
 from fmhagen.runtime.errors import KernelError
 from fmhagen.tune.candidates import Candidate
 from fmhagen.tune.worker import Worker
@@ -25,20 +22,15 @@ class Result:
 
 def compile_all(field: Sequence[Candidate], bundle: Bundle) -> list[Candidate]:
     """Those that compile."""
-    dsl_version()  # these two would fail for every candidate alike
-    bundle.entries()
     compiled = []
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
-    try:
-        for number, job in enumerate([pool.submit(bundle.ensure, candidate.target) for candidate in field]):
+    with bundle.compiling(candidate.target for candidate in field) as jobs:
+        for number, job in enumerate(jobs):
             try:
                 spills = job.result().spill_bytes
                 _progress(field, number, f"compiled, {spills} bytes of spills" if spills else "compiled")
                 compiled.append(field[number])
             except KernelError as error:
                 _progress(field, number, _failure(error))
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next one
     return compiled
 
 
