@@ -70,7 +70,7 @@ INTERFACE = {
     "tile_kv": TILE_KV,
     "mask": {"left": None, "right": 0, "align": "bottom_right"},
     "page": PAGE_ROWS,
-    "tensors": ("q", "k", "v", "seqlens_k", "page_table", "out", "lse", "split_out", "split_max", "split_sum"),
+    "tensors": ("q", "k", "v", "seqlens_k", "page_table", "out", "lse", "splits"),
 }
 
 THREADS = 384
@@ -211,7 +211,7 @@ def divide_work(
     mK: cute.Tensor,
     mSeqlensK: cute.Tensor,
     mPageTable: cute.Tensor,
-    mSplitOut: cute.Tensor,
+    mSplits: cute.Tensor,
     sm_count: Int32,
 ) -> Work:
     batches, seqlen_q, heads, _ = map(Int32, mQ.shape)
@@ -219,7 +219,7 @@ def divide_work(
     seqlen_k = page_size * mPageTable.shape[1]
     group = cute.math.floordiv(heads, kv_heads)
     seq = Sequence(seqlen_q, seqlen_k, cute.FastDivmodDivisorV2((group + 7) & ~7))
-    splits = cute.math.floordiv(Int32(mSplitOut.shape[0]), batches)
+    splits = cute.math.floordiv(Int32(mSplits.shape[0]), batches)
     order = even_order(seq.q_tiles(), batches * kv_heads * splits, sm_count)
     divisors = map(cute.FastDivmodDivisorV2, (splits, kv_heads, group))
     return Work(seq, mSeqlensK, batches, *divisors, order)
@@ -236,8 +236,8 @@ class Outputs(NamedTuple):
     def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
         """Stores a row's statistics if this thread `writes` them, and returns the factor for its O."""
         if place.exists & writes:
-            self.mMax[place.batch, place.head, place.token] = row_max
-            self.mSum[place.batch, place.head, place.token] = row_sum
+            self.mMax[place.batch, place.token, place.head] = row_max
+            self.mSum[place.batch, place.token, place.head] = row_sum
         return Float32(1.0)
 
 
@@ -548,15 +548,13 @@ class FmhaKernel:
         mPageTable: cute.Tensor,
         mO: cute.Tensor,
         mLSE: cute.Tensor,
-        mSplitOut: cute.Tensor,
-        mSplitMax: cute.Tensor,
-        mSplitSum: cute.Tensor,
+        mSplits: cute.Tensor,
         scale: Float32,
         sm_count: Int32,
         stream: cuda.CUstream,
     ) -> None:
-        work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplitOut, sm_count)
-        outputs = Outputs(mSplitOut, mSplitMax, mSplitSum)
+        work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplits, sm_count)
+        outputs = Outputs(*unpack_splits(mSplits, HEAD_DIM_V))
         scale = split_scale(Float32(scale))
         q = group_loader(mQ, work.limits.rows_per_token)
         k = page_loader(mK, PAGE_ROWS, mPageTable)
@@ -863,6 +861,12 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def unpack_splits(splits: cute.Tensor, head_dim: int) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """Each row holds O, then its maximum and its sum, so that a call has one tensor to allocate."""
+    outs = cute.make_tensor(splits.iterator, cute.make_layout((*splits.shape[:3], head_dim), stride=splits.stride))
+    return outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1]
+
+
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
@@ -875,7 +879,7 @@ def merge_splits(
             exists = first + i * batches < outs.shape[0]
             index = choose(exists, first + i * batches, first)
             part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
-            part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
+            part_max, part_sum = maxima[index, place.token, place.head], sums[index, place.token, place.head]
             maximum = cute.arch.fmax(row_max, part_max)
             shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum) * Float32(exists)
             out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight

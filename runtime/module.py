@@ -13,7 +13,7 @@ from fmhagen.runtime.errors import KernelError
 Arch = Literal["sm_90a", "sm_100a"]
 PARAMETER = "parameter_"  # how the name of a score's per-head parameter starts
 _INPUTS = rf"q|k|v|sinks|{PARAMETER}\w+|cu_seqlens_q|cu_seqlens_k|seqlens_k|page_table"
-_OUTPUTS = "out|lse|row_max|row_sum|order|split_out|split_max|split_sum"
+_OUTPUTS = "out|lse|row_max|row_sum|order|splits"
 TensorName = Annotated[str, pydantic.Field(pattern=f"^({_INPUTS}|{_OUTPUTS})$")]
 
 
@@ -71,7 +71,12 @@ class Interface(Record):
 
     @property
     def decode(self) -> bool:
-        return "split_out" in self.tensors
+        return "splits" in self.tensors
+
+    @property
+    def split_width(self) -> int:
+        """A row of `splits` holds O, its maximum and its sum, in whole 32-byte sectors."""
+        return self.head_dim_v + 8
 
     @property
     def inputs(self) -> tuple[str, ...]:

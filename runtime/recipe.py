@@ -65,8 +65,7 @@ def _workspaces(
     q = given["q"]
     seq_q, heads, _ = q.shape[-3:]
     parts = (num_splits or _splits(interface, given, sm_count)) * (1 if interface.varlen else q.shape[0])
-    per_row = ((parts, heads, seq_q), torch.float32)
-    return (*order, ((parts, seq_q, heads, interface.head_dim_v), torch.float32), per_row, per_row)
+    return (*order, ((parts, seq_q, heads, interface.split_width), torch.float32))
 
 
 def _splits(interface: Interface, given: checks.Tensors, sm_count: int) -> int:

@@ -33,12 +33,10 @@ def fake_arguments(interface: dict[str, Any]) -> list[Any]:
                 return operand(
                     cutlass.Float32 if "row_sum" in interface["tensors"] else dtype, batch, seq_q, heads_q, v
                 )
-            case "split_out":
-                return operand(cutlass.Float32, batch_split, seq_q, heads_q, v)
+            case "splits":
+                return operand(cutlass.Float32, batch_split, seq_q, heads_q, v + 8)  # Interface.split_width
             case "lse" | "row_max" | "row_sum":
                 return array(cutlass.Float32, batch, heads_q, seq_q)
-            case "split_max" | "split_sum":
-                return array(cutlass.Float32, batch_split, heads_q, seq_q)
             case "cu_seqlens_q" | "cu_seqlens_k" | "seqlens_k":
                 return array(cutlass.Int32, cute.sym_int32())
             case "page_table":

@@ -21,7 +21,7 @@ PAGED = ("seqlens_k", "page_table")
 
 def taking(*inputs, results=("lse",), decode=False):
     """The changes that give an interface these further inputs."""
-    workspaces = (*["order"] * ("cu_seqlens_q" in inputs), *["split_out", "split_max", "split_sum"] * decode)
+    workspaces = (*["order"] * ("cu_seqlens_q" in inputs), *["splits"] * decode)
     changes = {"tensors": ("q", "k", "v", *inputs, "out", *results, *workspaces)}
     return changes | {"page": 16} if "page_table" in inputs else changes
 

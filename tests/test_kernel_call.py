@@ -115,7 +115,7 @@ def test_shapes_of_a_ragged_decode_call():
     assert (out.shape, lse.shape) == ((5, 4, 16), (4, 5))
     shapes = {name: tuple(tensor.shape) for name, tensor in fake.launches[0].items()}
     assert [shapes[name] for name in ("q", "lse", "order")] == [(1, 5, 4, 16), (1, 4, 5), (3, 2)]
-    assert [shapes[name] for name in ("split_out", "split_max", "split_sum")] == [(3, 5, 4, 16), (3, 4, 5), (3, 4, 5)]
+    assert shapes["splits"] == (3, 5, 4, 24)
 
 
 def test_ragged_partials_merge():
@@ -143,7 +143,7 @@ def test_automatic_splits(batch, seq_k, mask, splits):
 def test_automatic_splits_count_the_keys_of_all_pages():
     fake = TorchAttention(**EVERYTHING)
     fake.kernel()(**PAGED_CALL | {"num_splits": None, "page_table": torch.zeros(2, 64, dtype=torch.int32)})
-    assert len(fake.launches[0]["split_out"]) == 16  # two tiles of 32 keys each
+    assert len(fake.launches[0]["splits"]) == 16  # two tiles of 32 keys each
 
 
 def test_grad_mode_is_checked_on_every_call():

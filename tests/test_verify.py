@@ -197,7 +197,7 @@ class DependsOnTheBatch(TorchAttention):
 
 
 class OverrunsAWorkspace(WritesPastTheEnd):
-    victim = "split_sum"
+    victim = "splits"
 
 
 class Crashes(TorchAttention):

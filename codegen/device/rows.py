@@ -32,6 +32,12 @@ def add_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32
     return maximum, row_sum * shrink + exp2(sink * LOG2_E - maximum), shrink
 
 
+def unpack_splits(splits: cute.Tensor, head_dim: int) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """Each row holds O, then its maximum and its sum, so that a call has one tensor to allocate."""
+    outs = cute.make_tensor(splits.iterator, cute.make_layout((*splits.shape[:3], head_dim), stride=splits.stride))
+    return outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1]
+
+
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
@@ -44,7 +50,7 @@ def merge_splits(
             exists = first + i * batches < outs.shape[0]
             index = choose(exists, first + i * batches, first)
             part = aligned_piece(outs[index, place.token, place.head, None], column, 4).load()
-            part_max, part_sum = maxima[index, place.head, place.token], sums[index, place.head, place.token]
+            part_max, part_sum = maxima[index, place.token, place.head], sums[index, place.token, place.head]
             maximum = cute.arch.fmax(row_max, part_max)
             shrink, weight = exp2(row_max - maximum), exp2(part_max - maximum) * Float32(exists)
             out, row_max, row_sum = out * shrink + part * weight, maximum, row_sum * shrink + part_sum * weight

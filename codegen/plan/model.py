@@ -89,12 +89,12 @@ class Attention:
 
     @property
     def workspaces(self) -> tuple[str, ...]:
-        return (*["order"] * self.varlen, *["split_out", "split_max", "split_sum"] * self.decode)
+        return (*["order"] * self.varlen, *["splits"] * self.decode)
 
     @property
     def work_tensors(self) -> tuple[str, ...]:
         """The tensors from which a launch divides its work."""
-        return ("q", "k", *self.lengths, *["order"] * self.varlen, *["split_out"] * self.decode)
+        return ("q", "k", *self.lengths, *self.workspaces)
 
     @property
     def row_outputs(self) -> tuple[str, ...]:

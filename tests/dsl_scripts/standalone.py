@@ -30,10 +30,9 @@ def tensors(interface):
         "seqlens_k": (Int32, BATCH),
         "page_table": (Int32, BATCH, 50),
         "order": (Int32, BATCH + 1, 2),
-        "split_out": (Float32, SPLITS * batch, seq_q, HEADS_Q, v),
+        "splits": (Float32, SPLITS * batch, seq_q, HEADS_Q, v + 8),
         **dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], (Int32, BATCH + 1)),
         **dict.fromkeys(["lse", "row_max", "row_sum"], (Float32, batch, HEADS_Q, seq_q)),
-        **dict.fromkeys(["split_max", "split_sum"], (Float32, SPLITS * batch, HEADS_Q, seq_q)),
     }
     return [contiguous(*kinds.get(name, (Float32, HEADS_Q))) for name in names]
 
