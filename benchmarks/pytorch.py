@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhagen
+from fmhagen.runtime.kernel import Kernel
 
 TOKENS = 16384
 SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}
@@ -50,19 +51,22 @@ def load() -> None:
 
 def host() -> None:
     kernel = fmhagen.load("hd128_causal_sm90")
-    q, k, v = _inputs(128)
-    one, _, _ = _inputs(1)
-    q_t, k_t, v_t, one_t = (tensor.transpose(1, 2) for tensor in (q, k, v, one))
-    calls: dict[str, Callable[[], object]] = {
-        "torch's SDPA": lambda: scaled_dot_product_attention(q_t, k_t, v_t, is_causal=True),
-        "a loaded kernel": lambda: kernel(q, k, v),
-        "attention": lambda: fmhagen.attention(q, k, v, causal=True),
-        "scaled_dot_product_attention": lambda: fmhagen.scaled_dot_product_attention(q_t, k_t, v_t, is_causal=True),
-        "one query: torch's SDPA": lambda: scaled_dot_product_attention(one_t, k_t, v_t),
-        "one query: attention": lambda: fmhagen.attention(one, k, v, causal=True),
+    for seq_q, seq_k in ((128, 128), (1, 128), (1, 8192)):
+        (q, _, _), (_, k, v) = _inputs(seq_q), _inputs(seq_k)
+        print(f"{seq_q} queries, {seq_k} keys")
+        for name, seconds in host_seconds(_host_calls(q, k, v, kernel)).items():
+            print(f"  {name:<30} {seconds * 1e6:5.1f} us")
+
+
+def _host_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: Kernel) -> dict[str, Callable[[], object]]:
+    causal = q.shape[1] > 1  # a single query is the last of its sequence, and sees every key
+    q_t, k_t, v_t = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return {
+        "torch's SDPA": lambda: scaled_dot_product_attention(q_t, k_t, v_t, is_causal=causal),
+        "attention": lambda: fmhagen.attention(q, k, v, causal=causal),
+        "scaled_dot_product_attention": lambda: fmhagen.scaled_dot_product_attention(q_t, k_t, v_t, is_causal=causal),
+        **({"a loaded kernel": lambda: kernel(q, k, v)} if causal else {}),
     }
-    for name, seconds in host_seconds(calls).items():
-        print(f"{name:<30} {seconds * 1e6:5.1f} us")
 
 
 def host_seconds(calls: Mapping[str, Callable[[], object]], rounds: int = 21, burst: int = 100) -> dict[str, float]:

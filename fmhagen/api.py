@@ -18,7 +18,7 @@ def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bo
     path = path_of(spec)
     document = None if path.suffix == ".py" else read_document(path)
     with serving.PARSING:
-        target = target_of(serving.module_of(document) if document else path, emulate)
+        target = target_of(serving.module_of(document, bundle) if document else path, emulate)
     serving.record(path.name, (document or target.module).text)
     return ops.traceable(loader.load_target(target, bundle, document.text if document else ""), target.key)
 

@@ -11,6 +11,7 @@ import yaml
 from torch import Tensor
 
 from fmhagen.codegen.document import Document, parse_document
+from fmhagen.runtime.checks import check_dense
 from fmhagen.runtime.tensors import DTYPES
 
 Window = int | Sequence[int | None] | None
@@ -21,7 +22,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Traits(NamedTuple):
-    """All of a call that its spec depends on. Every call makes one, so it holds the arguments nearly as they came."""
+    """All of a call that its spec depends on. Each new shape makes one, so it holds the arguments as they came."""
 
     device: torch.device
     dtype: torch.dtype
@@ -59,6 +60,9 @@ def traits_of(
     num_splits: int | None = None,
     return_lse: bool = False,
 ) -> Traits:
+    for name, value, kind in (("softcap", softcap, numbers.Real), ("score", score, str)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
+            raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
     try:
         shape = q.shape
         if decode is None:
@@ -149,9 +153,6 @@ def _mask(traits: Traits) -> object:
 
 
 def _softmax(traits: Traits) -> dict[str, Any]:
-    for name, value, kind in (("softcap", traits.softcap, numbers.Real), ("score", traits.score, str)):
-        if isinstance(value, bool) or not isinstance(value, kind | None):
-            raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
     softmax = {
         "lse": None if traits.lse else False,
         "sink": traits.sink or None,
@@ -179,12 +180,9 @@ def _is_distance(value: object) -> bool:
     return value is None or (isinstance(value, int) and not isinstance(value, bool) and value >= 0)
 
 
-def _name_the_fault(operands: Mapping[str, object], cu_seqlens_q: object, parameters: object) -> None:
+def _name_the_fault(operands: Mapping[str, Tensor], cu_seqlens_q: object, parameters: object) -> None:
     for name, tensor in operands.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}") from None
-        if tensor.is_nested or tensor.layout is not torch.strided:
-            raise ValueError(f"{name} is a sparse or nested tensor, and must be a dense one") from None
+        check_dense(name, tensor)
         if tensor.dim() < 3:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be (batch, seq, heads, dim)") from None
     if not isinstance(cu_seqlens_q, Tensor | None):

@@ -1,6 +1,7 @@
 """Attention with no spec to write: each call derives one from its arguments and its GPU."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from fmhagen import serving
 from fmhagen.codegen.check import plan_document
 from fmhagen.derive import Traits, Window, band_of, document_of, traits_of
 from fmhagen.runtime import checks, loader, ops
-from fmhagen.runtime.kernel import Kernel
-from fmhagen.runtime.module import PARAMETER
+from fmhagen.runtime.kernel import Kernel, append_parameters, by_name
+from fmhagen.runtime.memo import Memo
 from fmhagen.runtime.target import Target
 
+Call = Callable[[list[Any], float | None], Any]  # takes the tensors and the scale
+CALLS: Memo[Call] = Memo()
 _KERNELS: dict[Traits, Kernel] = {}
 
 
@@ -97,30 +100,42 @@ def _launch(
     return_lse: bool,
 ) -> Any:
     """Every call comes through here, and passing by position is what keeps it quick."""
+    passed = [q, k, v, None, sinks, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table]
+    names = () if parameters is None else append_parameters(passed, parameters)
+    band = band_of(causal, window)
+    call = CALLS.recall(prepare, passed, band, align, softcap, score, names, decode, num_splits, return_lse)
+    return call(passed, scale)
+
+
+def prepare(
+    passed: list[Any],
+    band: Window,
+    align: str,
+    softcap: float | None = None,
+    score: str | None = None,
+    parameters: tuple[str, ...] = (),
+    decode: bool | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+    heads_first: bool = False,
+) -> Call:
+    """Check a call whose tensors are passed as `Kernel.recipe` takes them, and find its kernel."""
+    q, k, v, _, sinks, cu_seqlens_q, _, seqlens_k, page_table, *values = passed
     traits = traits_of(
-        q, k, v, causal, window, align, softcap, sinks, score, parameters,
+        q, k, v, False, band, align, softcap, sinks, score, dict(zip(parameters, values, strict=True)),
         cu_seqlens_q, seqlens_k, page_table, decode, num_splits, return_lse,
     )  # fmt: skip
     kernel = _KERNELS.get(traits)
     if kernel is None:
-        tensors = {"q": q, "k": k, "v": v, "sinks": sinks, "seqlens_k": seqlens_k, "page_table": page_table}
-        tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-        tensors |= {f"{PARAMETER}{name}": tensor for name, tensor in dict(parameters or {}).items()}
-        kernel = _KERNELS[traits] = _load(traits, {name: t for name, t in tensors.items() if t is not None})
-    return kernel(
-        q,
-        k,
-        v,
-        scale=scale,
-        return_lse=return_lse,
-        sinks=sinks,
-        parameters=parameters,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqlens_k=seqlens_k,
-        page_table=page_table,
-        num_splits=num_splits,
-    )
+        kernel = _KERNELS[traits] = _load(traits, by_name(passed, parameters))
+    recipe = kernel.recipe(passed, parameters, return_lse, num_splits)
+    return functools.partial(kernel.run, recipe.heads_first() if heads_first else recipe)
+
+
+def forget_kernels() -> None:
+    """The next call of each kind loads its kernel, as in a new process."""
+    _KERNELS.clear()
+    CALLS.clear()
 
 
 def _load(traits: Traits, tensors: checks.Tensors) -> Kernel:

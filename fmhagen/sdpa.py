@@ -1,11 +1,18 @@
 """`attention` under the signature and conventions of torch.nn.functional.scaled_dot_product_attention."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmhagen.functional import attention
+from fmhagen.derive import band_of
+from fmhagen.functional import CALLS, Call, attention, prepare
+from fmhagen.runtime import checks, ops
+from fmhagen.runtime.kernel import NAMES
+
+_NO_OTHERS = (None,) * (len(NAMES) - 3)
 
 
 def scaled_dot_product_attention(
@@ -30,14 +37,11 @@ def scaled_dot_product_attention(
         )
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
-    query, key, value = autocast(query, key, value)
-    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    usual = len(q_shape) == len(k_shape) == len(v_shape) == 4 and q_shape[0] == k_shape[0] == v_shape[0]
-    if usual and k_shape[1] == v_shape[1] and (enable_gqa or q_shape[1] == k_shape[1]):
-        return _heads_first(query, key, value, is_causal, scale)
-    leading = _broadcast_shape(query, key, value, enable_gqa)
-    q, k, v = (_with_four_dims(tensor, leading, enable_gqa) for tensor in (query, key, value))
-    return _heads_first(q, k, v, is_causal, scale).reshape(*leading, q_shape[-2], v_shape[-1])
+    passed = [*autocast(query, key, value), *_NO_OTHERS]
+    if ops.is_traced(query):
+        return _through_views(is_causal, enable_gqa, passed, scale)
+    out: Tensor = CALLS.recall(_prepare, passed, is_causal, enable_gqa)(passed, scale)
+    return out
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,10 +52,36 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
+def _prepare(passed: list[Any], causal: bool, grouped: bool) -> Call:
+    """A tensor and its transpose have one address, so later calls of the kind need no views, unless they broadcast."""
+    query, key, value = passed[:3]
+    if _broadcasts(query, key, value, grouped):
+        return functools.partial(_through_views, causal, grouped)
+    views = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    return prepare([*views, *_NO_OTHERS], band_of(causal, None), "top_left", heads_first=True)
+
+
+def _through_views(causal: bool, grouped: bool, passed: list[Any], scale: float | None) -> Tensor:
+    query, key, value = passed[:3]
+    if not _broadcasts(query, key, value, grouped):
+        return _heads_first(query, key, value, causal, scale)
+    leading = _broadcast_shape(query, key, value, grouped)
+    q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
+    return _heads_first(q, k, v, causal, scale).reshape(*leading, query.shape[-2], value.shape[-1])
+
+
 def _heads_first(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out: Tensor = attention(q, k, v, causal=causal, align="top_left", scale=scale)
     return out.transpose(1, 2)
+
+
+def _broadcasts(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """Whether the shapes are any but the usual (batch, heads, seq, dim)."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.check_dense(name, tensor)
+    q, k, v = query.shape, key.shape, value.shape
+    return not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (grouped or q[1] == k[1]))
 
 
 def _broadcast_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:

@@ -1,21 +1,23 @@
 """What keeps a server's start short: a record of the specs that it uses, and modules that are rendered only once."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import os
 import tempfile
 import threading
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
-import fmhagen.codegen
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.document import Document
 from fmhagen.codegen.render import render
 from fmhagen.runtime.cache import private_root
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.module import Module
+from fmhagen.runtime.loader import bundle_in_use
+from fmhagen.runtime.module import Module, Origin
+from fmhagen.sources import origin_of
 
 # Making a module parses Python, which on CPython 3.11 can raise SystemError if two threads do it at once.
 PARSING = threading.Lock()
@@ -46,10 +48,24 @@ def _link_into(folder: Path, draft: Path) -> None:
             return
 
 
-def module_of(document: Document) -> Module:
-    """The spec's module. Rendering takes longer than all the rest of a load, so the cache keeps the text if it can."""
-    name = Path(document.path).stem
-    key = _sha256(_compiler_digest() + document.text)
+def module_of(document: Document, bundle: str | os.PathLike[str] | None = None) -> Module:
+    """The module whose kernel serves the spec: the one that the bundle in use was compiled from, or else today's."""
+    name, origin, source = Path(document.path).stem, origin_of(document), bundle_in_use(bundle)
+    kept = source.module_of(origin.spec) if source and not document.problems else None
+    if source is None or kept is None:
+        return _rendered(name, document, origin)
+    if kept.origin != origin and kept.digest != _rendered(name, document, origin).digest:
+        warnings.warn(
+            f"{name} in the bundle {source.folder} is the kernel of another version of fmhagen: "
+            f"run `fmhagen compile SPEC -o {source.folder}` to get this version's",
+            stacklevel=2,
+        )
+    return replace(kept, name=name)
+
+
+def _rendered(name: str, document: Document, origin: Origin) -> Module:
+    """Rendering takes longer than all the rest of a load, so the cache keeps the text if it can."""
+    key = _sha256(origin.generator + document.text)
     with contextlib.suppress(KernelError, OSError, UnicodeDecodeError):
         checksum, _, text = (private_root() / "modules" / key).read_text(encoding="utf-8").partition("\n")
         if checksum == _sha256(key + text):
@@ -60,15 +76,6 @@ def module_of(document: Document) -> Module:
         folder.mkdir(exist_ok=True)
         (folder / key).write_text(f"{_sha256(key + text)}\n{text}", encoding="utf-8")
     return Module.parse(name, text)
-
-
-@functools.cache
-def _compiler_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(fmhagen.codegen.__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".j2"):
-            digest.update(f"{path.name}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
 
 
 def _sha256(text: str) -> str:

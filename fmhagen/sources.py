@@ -1,16 +1,22 @@
 """From what a user names (a spec, a folder, a shipped name or a generated module) to what the runtime takes."""
 
 import difflib
+import functools
+import hashlib
 import inspect
+import json
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
+import fmhagen.codegen
 import fmhagen.specs
 from fmhagen.codegen.build import find_specs, module_text
+from fmhagen.codegen.document import Document, read_document
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.module import Module
+from fmhagen.runtime.module import Module, Origin
 from fmhagen.runtime.target import Target
 
 Source = str | os.PathLike[str] | ModuleType
@@ -24,7 +30,22 @@ def module_of(source: Source) -> Module:
     path = path_of(source)
     if path.suffix == ".py":
         return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
-    return Module.parse(path.stem, module_text(path))
+    return replace(Module.parse(path.stem, module_text(path)), origin=origin_of(read_document(path)))
+
+
+def origin_of(document: Document) -> Origin:
+    """Bundles store the spec's digest, so the way that it is made must never change. Comments do not count."""
+    values = json.dumps(document.values, default=str)
+    return Origin(hashlib.sha256(values.encode()).hexdigest(), generator_digest())
+
+
+@functools.cache
+def generator_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(fmhagen.codegen.__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".j2"):
+            digest.update(f"{path.name}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
 
 
 def target_of(source: Source | Module, emulate: bool = False) -> Target:

@@ -1,6 +1,6 @@
 """A bundle is a folder of compiled kernels with a manifest. Running from one takes neither the DSL nor a C compiler.
 
-Writers hold a lock, and put a library in place before the manifest that names it. Each file appears by a rename. So
+Writers hold a lock, and put a file in place before the manifest that names it. Each file appears by a rename. So
 readers take no lock, and a writer that is killed leaves the bundle as it was.
 """
 
@@ -11,7 +11,7 @@ import platform
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
@@ -19,10 +19,10 @@ import pydantic
 
 from fmhagen.runtime import compiler
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.module import Arch, Record, file_stem, first_fault
+from fmhagen.runtime.module import Arch, Module, Origin, Record, digest_of, file_stem, first_fault
 from fmhagen.runtime.target import Target
 
-# Covers the manifest's fields and the way a library is called.
+# Covers the manifest's fields and the way a library is called. Every later release must go on reading each format.
 FORMAT = 1
 
 
@@ -49,6 +49,18 @@ class Entry(Record):
         return f"{file_stem(self.name)}-{self.sha256[:12]}.so"
 
 
+class _Kept(Record):
+    """The module that a spec gave. With it, finding the spec's kernel takes no rendering, nor the same generator."""
+
+    name: str
+    digest: str = pydantic.Field(pattern="^[0-9a-f]{64}$")
+    generator: str
+
+    @property
+    def file(self) -> str:
+        return f"{file_stem(self.name)}-{self.digest[:12]}.py"
+
+
 class _Versioned(pydantic.BaseModel):
     format: int
 
@@ -56,6 +68,7 @@ class _Versioned(pydantic.BaseModel):
 class _Manifest(Record):
     format: int
     kernels: dict[str, Entry]
+    specs: dict[str, _Kept]  # by the spec's digest
 
 
 @dataclass(frozen=True)
@@ -77,13 +90,27 @@ class Bundle:
             raise KernelError(f"{target} in the bundle {self.folder} {fault}: {self._remedy(target)}")
         return self.folder / entries[target.key].file
 
+    def module_of(self, spec: str) -> Module | None:
+        """The module that was compiled for the spec of this digest, if one was."""
+        kept = self._read().specs.get(spec) if self.manifest.is_file() else None
+        if kept is None:
+            return None
+        if (text := self._text(kept)) is None:
+            raise KernelError(
+                f"{kept.name} in the bundle {self.folder} is damaged, as {kept.file} is lost or does not match its "
+                f"checksum: run `fmhagen compile SPEC -o {self.folder}`"
+            )
+        return replace(Module.parse(kept.name, text), origin=Origin(spec, kept.generator))
+
     def ensure(self, target: Target) -> Entry:
         """Compile the target into the bundle, unless the installed DSL has already done so."""
         entry = self.entries().get(target.key)
-        if entry and entry.toolchain.dsl == compiler.dsl_version() and not self._fault(entry):
-            return entry
-        with tempfile.TemporaryDirectory(prefix="fmhagen-") as workdir:
-            return self.add(target, compiler.compile_module(target.module, Path(workdir), target.emulator))
+        if not entry or entry.toolchain.dsl != compiler.dsl_version() or self._fault(entry):
+            with tempfile.TemporaryDirectory(prefix="fmhagen-") as workdir:
+                entry = self.add(target, compiler.compile_module(target.module, Path(workdir), target.emulator))
+        if target.module.origin:
+            self._keep(target.module, target.module.origin)
+        return entry
 
     @contextlib.contextmanager
     def compiling(self, targets: Iterable[Target]) -> Iterator[list[Future[Entry]]]:
@@ -111,25 +138,49 @@ class Bundle:
         )
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / ".lock"):
-            entries = self.entries()
-            replaced = entries.get(target.key)
-            entries[target.key] = entry
+            manifest = self._read()
+            replaced = manifest.kernels.get(target.key)
+            manifest.kernels[target.key] = entry
             self._put(self.folder / entry.file, library)
-            self._put(self.manifest, _Manifest(format=FORMAT, kernels=entries).model_dump_json(indent=2).encode())
-            if replaced and all(replaced.file != kept.file for kept in entries.values()):
+            self._write(manifest)
+            if replaced and all(replaced.file != other.file for other in manifest.kernels.values()):
                 (self.folder / replaced.file).unlink(missing_ok=True)
         return entry
 
     def entries(self) -> dict[str, Entry]:
         """The kernels by key. A folder with no manifest has none."""
+        return self._read().kernels
+
+    def _keep(self, module: Module, origin: Origin) -> None:
+        kept = _Kept(name=module.name, digest=module.digest, generator=origin.generator)
+        with filelock.FileLock(self.folder / ".lock"):
+            manifest = self._read()
+            if self._text(kept) is None:
+                self._put(self.folder / kept.file, module.text.encode())
+            if manifest.specs.get(origin.spec) != kept:
+                manifest.specs[origin.spec] = kept
+                self._write(manifest)
+
+    def _text(self, kept: _Kept) -> str | None:
+        """None unless the file is whole."""
+        with contextlib.suppress(FileNotFoundError):
+            text = (self.folder / kept.file).read_text(encoding="utf-8", errors="replace")
+            if digest_of(text) == kept.digest:
+                return text
+        return None
+
+    def _write(self, manifest: _Manifest) -> None:
+        self._put(self.manifest, manifest.model_dump_json(indent=2).encode())
+
+    def _read(self) -> _Manifest:
         afresh = "compile the kernels into a new folder"
         try:
             text = self.manifest.read_bytes()
             if (found := _Versioned.model_validate_json(text).format) != FORMAT:
                 raise KernelError(f"{self.manifest} has format {found}, and this fmhagen reads {FORMAT}: {afresh}")
-            return dict(_Manifest.model_validate_json(text).kernels)
+            return _Manifest.model_validate_json(text)
         except FileNotFoundError:
-            return {}
+            return _Manifest(format=FORMAT, kernels={}, specs={})
         except pydantic.ValidationError as error:
             raise KernelError(f"{self.manifest} is damaged ({first_fault(error)}): {afresh}") from None
 

@@ -39,9 +39,11 @@ def check_tensors(interface: Interface, given: Tensors) -> None:
     for name in interface.per_head:
         _check_shape(name, given[name], (heads_q,), "with one value for each query head")
     _check_sequences(interface, given)
+    if interface.v_is_k and "v" in given:
+        _check_v_is_k(k, given["v"])
 
 
-def check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:
+def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:
     if v.numel() and (v.data_ptr() != k.data_ptr() or steps(v) != steps(k)):
         raise ValueError(f"v must be k[..., :{v.shape[-1]}] or be left out, as this kernel reads V from K")
 
@@ -56,6 +58,13 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
         raise ValueError("num_splits needs a spec with `decode: true`")
     if type(num_splits) is not int or not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits!r}, and must be None or a whole number from 1 to {MAX_SPLITS}")
+
+
+def check_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}") from None
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(f"{name} is a sparse or nested tensor, and must be a dense one") from None
 
 
 def checked_scale(scale: float) -> float:
@@ -90,15 +99,12 @@ def _check_names(interface: Interface, given: Tensors) -> None:
         raise TypeError(f"this kernel also needs {' and '.join(missing)}")
 
 
-def _check_kind(name: str, tensor: object, dtype: torch.dtype, device: torch.device) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{_label(name)} must be a torch.Tensor, not {type(tensor).__name__}")
+def _check_kind(name: str, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    check_dense(_label(name), tensor)
     if tensor.dtype is not dtype:
         raise ValueError(f"{_label(name)} is {tensor.dtype}, and this kernel needs {dtype}")
     if tensor.device != device:
         raise ValueError(f"{_label(name)} is on {tensor.device}, and q is on {device}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise ValueError(f"{_label(name)} is a sparse or nested tensor, and must be a dense one")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{_label(name)} requires grad, and this kernel has no backward: call it under torch.no_grad()"

@@ -57,9 +57,10 @@ def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: 
     library, ptx, cubin = (workdir / f"kernel.{suffix}" for suffix in ("so", "ptx", "cubin"))
     toolchain = json.loads((workdir / "toolchain.json").read_text())
     image = emulator.link_inputs(ptx.read_text(), workdir) if emulator else []
+    entry = [str(Path(__file__).with_name("entry.c")), *(f"-I{folder}" for folder in toolchain["headers"])]
     # cudart stays out of the link: the loader supplies the copy that torch brings.
-    link = [cc, "-shared", "-fPIC", "-o", str(library), "kernel.o", *image, toolchain["archive"]]
-    _run(link, workdir, f"the C compiler failed to link {command[-1].stem}")
+    link = [cc, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "kernel.so", "kernel.o", *entry, *image]
+    _run([*link, toolchain["archive"]], workdir, f"the C compiler failed to link {command[-1].stem}")
     return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, _findings(lints))
 
 

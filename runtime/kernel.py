@@ -1,35 +1,38 @@
 """A loaded kernel: check the tensors, allocate the results, launch."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
 from fmhagen.runtime import checks, tensors
+from fmhagen.runtime.allocation import Allocate, allocator_on
+from fmhagen.runtime.layout import Layout
+from fmhagen.runtime.memo import Memo
 from fmhagen.runtime.module import PARAMETER, Interface
 from fmhagen.runtime.partial import Partial
 from fmhagen.runtime.recipe import Recipe, recipe_for
-from fmhagen.runtime.tensors import TMA_ALIGNMENT
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | Partial
 
-_NAMES: tuple[str, ...] = ("q", "k", "v", "out", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
-_MAX_RECIPES = 1024
+NAMES = ("q", "k", "v", "out", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
+_OUT, _SINKS = NAMES.index("out"), NAMES.index("sinks")
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Attention as one spec describes it. Calling it is the public interface; the fields serve verification."""
+    """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
 
     name: str
     interface: Interface = field(repr=False)
-    launch: Callable[..., None] = field(repr=False)  # takes the interface's tensors, the scale and the SM count
+    launch: Callable[..., None] = field(repr=False)  # a library's entry point: see entry.c
     sm_counts: Mapping[torch.device, int] = field(repr=False)  # of each device that can run it
     emulated: bool = False
-    allocate: Callable[..., torch.Tensor] = field(default=torch.empty, repr=False)  # quickest with `size=` by name
-    _recipes: dict[object, Recipe] = field(default_factory=dict, init=False, repr=False)
+    allocator: Callable[[torch.device], Allocate] = field(default=allocator_on, repr=False)
+    _recipes: Memo[Recipe] = field(default_factory=Memo, init=False, repr=False)
 
     def __call__(
         self,
@@ -54,80 +57,67 @@ class Kernel:
         (batch, heads, seq) in fp32. A kernel with `normalize: false` returns a Partial. The arguments from `sinks` on
         are for the specs that ask for them.
         """
-        names, passed = _NAMES, [q, k, v, out, sinks, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table]
-        if parameters is not None:
-            names += _parameter_names(parameters)
-            passed += parameters.values()
-        recipe = self._recipe(names, passed, return_lse, num_splits)
+        passed = [q, k, v, out, sinks, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table]
+        names = () if parameters is None else append_parameters(passed, parameters)
+        return self.run(self._recipes.recall(self.recipe, passed, names, return_lse, num_splits), passed, scale)
+
+    def recipe(self, passed: list[Any], parameters: Sequence[str], return_lse: bool, num_splits: int | None) -> Recipe:
+        """Check a call. `passed` holds the tensors of NAMES, and then the parameters."""
+        given = by_name(passed, parameters)
+        q = passed[0]
+        checks.check_dense("q", q)
+        if q.device not in self.sm_counts:
+            raise ValueError(f"q is on {q.device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
+        checks.check_tensors(self.interface, given)
+        checks.check_options(self.interface, return_lse, num_splits)
+        return recipe_for(self.interface, _names(parameters), given, return_lse, num_splits, self.sm_counts[q.device])
+
+    def run(self, recipe: Recipe, passed: list[Any], scale: float | None) -> Result:
+        """Make a call of the kind that `recipe` was checked for. Every call pays for each line here."""
         scale = recipe.scale if scale is None else checks.checked_scale(scale)
-        if recipe.v_is_k and v is not None:
-            checks.check_v_is_k(k, v)
-
-        results = [] if out is None else [out]
-        for size, dtype in recipe.results:
-            results.append(self.allocate(size=size, dtype=dtype, device=recipe.device))
-        if recipe.launches:
-            self._launch(recipe, passed, results, out, scale)
+        inputs = recipe.inputs(passed)
+        written = [*itertools.starmap(self.allocator(recipe.device), recipe.allocations)]
+        if passed[_OUT] is not None:
+            written.insert(0, passed[_OUT])
+        if recipe.layouts is None:
+            _fill_without_keys(written, self.interface.statistics, passed[_SINKS])
         else:
-            _fill_without_keys(results, self.interface.statistics, sinks)
+            if passed[_OUT] is not None:
+                tensors.check_apart(passed[_OUT], zip(self.interface.inputs, inputs, strict=True))
+            if recipe.copies:
+                inputs = _with_copies(inputs, recipe.copies)
+            self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count)
 
-        if recipe.partial:
-            return Partial(*results)
-        return (results[0], results[1]) if return_lse else results[0]
+        if recipe.returned == 1:
+            return written[0]
+        return (written[0], written[1]) if recipe.returned == 2 else Partial(*written[:3])
 
     def limited_to(self, sm_count: int) -> Self:
         """The same kernel on at most `sm_count` CTAs, so that small inputs give each CTA many tiles."""
         return replace(self, sm_counts={device: min(count, sm_count) for device, count in self.sm_counts.items()})
 
-    def _launch(
-        self, recipe: Recipe, passed: list[Any], results: list[torch.Tensor], out: torch.Tensor | None, scale: float
-    ) -> None:
-        arguments = [adapt(passed[place]) if adapt else passed[place] for place, adapt in recipe.inputs]
-        arguments += [tensor.unsqueeze(0) for tensor in results] if recipe.packed else results
-        if out is not None:
-            inputs = zip(self.interface.inputs, recipe.inputs, strict=True)
-            arguments[len(recipe.inputs)] = tensors.writable(out, {name: passed[place] for name, (place, _) in inputs})
-        for size, dtype in recipe.workspaces:
-            arguments.append(self.allocate(size=size, dtype=dtype, device=recipe.device))
-        self.launch(*arguments, scale, recipe.sm_count)
 
-    def _recipe(self, names: tuple[str, ...], passed: list[Any], return_lse: bool, num_splits: int | None) -> Recipe:
-        """The checks take longer than a small kernel runs, so each kind of call goes through them once."""
-        try:
-            kinds = [
-                None
-                if t is None
-                else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % TMA_ALIGNMENT)
-                for t in passed
-            ]
-            key = (names, return_lse, num_splits, type(num_splits), torch.is_grad_enabled(), *kinds)
-            recipe = self._recipes.get(key)
-        except (AttributeError, RuntimeError, TypeError):  # some argument is of a kind that the checks will name
-            return self._checked_recipe(names, passed, return_lse, num_splits)
-        if recipe is None:
-            if len(self._recipes) >= _MAX_RECIPES:
-                self._recipes.clear()
-            recipe = self._recipes[key] = self._checked_recipe(names, passed, return_lse, num_splits)
-        return recipe
-
-    def _checked_recipe(
-        self, names: tuple[str, ...], passed: list[Any], return_lse: bool, num_splits: int | None
-    ) -> Recipe:
-        given = {name: tensor for name, tensor in zip(names, passed, strict=True) if tensor is not None}
-        q = given.get("q")
-        if not isinstance(q, torch.Tensor):
-            raise TypeError(f"q must be a torch.Tensor, not {type(q).__name__}")
-        if q.device not in self.sm_counts:
-            raise ValueError(f"q is on {q.device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
-        checks.check_tensors(self.interface, given)
-        checks.check_options(self.interface, return_lse, num_splits)
-        return recipe_for(self.interface, names, given, num_splits, self.sm_counts[q.device])
-
-
-def _parameter_names(parameters: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+def append_parameters(passed: list[Any], parameters: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+    """Returns their names."""
     if not isinstance(parameters, Mapping):
         raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}")
-    return tuple(f"{PARAMETER}{name}" for name in parameters)
+    passed += parameters.values()
+    return tuple(parameters)
+
+
+def by_name(passed: list[Any], parameters: Sequence[str]) -> checks.Tensors:
+    return {name: tensor for name, tensor in zip(_names(parameters), passed, strict=True) if tensor is not None}
+
+
+def _names(parameters: Sequence[str]) -> tuple[str, ...]:
+    return (*NAMES, *(f"{PARAMETER}{name}" for name in parameters))
+
+
+def _with_copies(inputs: Sequence[torch.Tensor], copies: Iterable[tuple[int, Layout]]) -> list[torch.Tensor]:
+    inputs = list(inputs)
+    for index, layout in copies:
+        inputs[index] = inputs[index].as_strided(*layout).clone(memory_format=torch.contiguous_format)
+    return inputs
 
 
 def _fill_without_keys(results: Sequence[torch.Tensor], names: Sequence[str], sinks: torch.Tensor | None) -> None:

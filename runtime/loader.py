@@ -22,18 +22,23 @@ _SUPPORTED = "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Bl
 def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, spec: str = "") -> Kernel:
     """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache. An error there quotes `spec`."""
     sm_counts = suitable_gpus(target)
-    bundle = bundle or os.environ.get("FMHAGEN_BUNDLE")
+    source = bundle_in_use(bundle)
     may_compile = os.environ.get("FMHAGEN_NO_COMPILE", "") in ("", "0")
     try:
-        library = _bundled_library(Bundle(Path(bundle)), target) if bundle else cached_library(target, may_compile)
+        library = _bundled_library(source, target) if source else cached_library(target, may_compile)
     except KernelError as error:
         if not spec:
             raise
         raise KernelError(f"{error}\nIts spec is:\n{spec.rstrip()}") from None
-    launch = open_library(library)
+    launch = open_library(library, "launch")
     if target.emulator:
         launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
     return Kernel(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
+
+
+def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
+    folder = folder or os.environ.get("FMHAGEN_BUNDLE")
+    return Bundle(Path(folder)) if folder else None
 
 
 def arch_of(device: torch.device) -> str:
@@ -78,7 +83,7 @@ def _driver_major() -> int:
 
 
 def _launch_emulated(emulator: Emulator, library: Path, launch: Callable[..., None], *arguments: object) -> None:
-    with torch.cuda.device_of(arguments[0]):
+    with torch.cuda.device_of(arguments[1]):
         emulator.launch(library, lambda: launch(*arguments))
 
 

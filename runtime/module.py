@@ -99,10 +99,19 @@ class Interface(Record):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a module was made from, as two digests."""
+
+    spec: str
+    generator: str
+
+
+@dataclass(frozen=True)
 class Module:
     name: str
     text: str
     interface: Interface
+    origin: Origin | None = None
 
     @classmethod
     def parse(cls, name: str, text: str) -> Self:

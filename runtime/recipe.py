@@ -1,71 +1,102 @@
 """All that can be worked out about a call from the types, shapes and strides of its tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 
 from fmhagen.runtime import checks, tensors
+from fmhagen.runtime.layout import Layout, pack
 from fmhagen.runtime.module import Interface
 from fmhagen.runtime.splits import automatic_splits
 
-Allocation = tuple[tuple[int, ...], torch.dtype]
-Adapter = Callable[[torch.Tensor], torch.Tensor]
+
+class Allocation(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, *shape: int) -> Self:
+        return cls(*Layout.contiguous(*shape), dtype)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides)
 
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """Of a tensor that is passed, a call uses only the address: the kernel sees it with the layout given here."""
+
     device: torch.device
     sm_count: int
     scale: float  # the default
-    inputs: tuple[tuple[int, Adapter | None], ...]  # each one's place among those passed, and what makes it fit
-    results: tuple[Allocation, ...]  # out unless it was passed, then the statistics
-    workspaces: tuple[Allocation, ...]
-    packed: bool  # the kernel gets the results with a leading 1
-    partial: bool
-    v_is_k: bool
-    launches: bool  # TMA cannot describe an empty tensor
+    inputs: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]  # picks the kernel's from those passed
+    copies: tuple[tuple[int, Layout], ...]  # the inputs that the kernel cannot read in place, by their position
+    allocations: tuple[Allocation, ...]  # out unless it was passed, the statistics, and the workspaces
+    layouts: bytes | None  # None where there is nothing to launch, as TMA cannot describe an empty tensor
+    returned: int  # how many tensors: out, out and lse, or those of a Partial
+
+    def heads_first(self) -> Self:
+        """The same call, with the `out` that it allocates transposed to (batch, heads, seq, dim)."""
+        out, *others = self.allocations
+        return replace(self, allocations=(Allocation(*out.layout.heads_first(), out.dtype), *others))
 
 
 def recipe_for(
-    interface: Interface, names: Sequence[str], given: checks.Tensors, num_splits: int | None, sm_count: int
+    interface: Interface,
+    names: Sequence[str],
+    given: checks.Tensors,
+    return_lse: bool,
+    num_splits: int | None,
+    sm_count: int,
 ) -> Recipe:
     """`given` has passed the checks, and `names` is the order in which later calls will pass such tensors."""
-    q = given["q"]
+    q, inputs = given["q"], interface.inputs
     *leading, seq_q, heads, _ = q.shape
-    out = ((*q.shape[:-1], interface.head_dim_v), q.dtype if interface.normalized else torch.float32)
-    statistics = [((*leading, heads, seq_q), torch.float32)] * len(interface.statistics)
-    launches = checks.sequence_count(given) > 0 and all(given[name].numel() for name in interface.inputs)
+    out = Allocation.of(q.dtype if interface.normalized else torch.float32, *q.shape[:-1], interface.head_dim_v)
+    statistics = [Allocation.of(torch.float32, *leading, heads, seq_q)] * len(interface.statistics)
+    launches = checks.sequence_count(given) > 0 and all(given[name].numel() for name in inputs)
+    workspaces = _workspaces(interface, given, num_splits, sm_count) if launches else []
+
+    in_place = [_in_place(name, given[name]) for name in inputs]
+    copies = {index: _whole(name, given[name]) for index, name in enumerate(inputs) if not in_place[index]}
+    results = [each.layout.batched() if interface.varlen else each.layout for each in (out, *statistics)]
+    if "out" in given and launches:
+        results[0] = tensors.writable_layout(given["out"])
+    layouts = [layout or Layout.contiguous(*copies[index].shape) for index, layout in enumerate(in_place)]
     return Recipe(
         device=q.device,
         sm_count=sm_count,
         scale=interface.head_dim_qk**-0.5,
-        inputs=tuple((names.index(name), _adapter(name, given[name])) for name in interface.inputs),
-        results=tuple(statistics) if "out" in given else (out, *statistics),
-        workspaces=_workspaces(interface, given, num_splits, sm_count) if launches else (),
-        packed=interface.varlen,
-        partial=not interface.normalized,
-        v_is_k=interface.v_is_k,
-        launches=launches,
+        inputs=operator.itemgetter(*map(names.index, inputs)),
+        copies=tuple(copies.items()),
+        allocations=(*[out] * ("out" not in given), *statistics, *workspaces),
+        layouts=pack([*layouts, *results, *(each.layout for each in workspaces)]) if launches else None,
+        returned=1 + bool(return_lse) if interface.normalized else 3,
     )
 
 
-def _adapter(name: str, tensor: torch.Tensor) -> Adapter | None:
+def _whole(name: str, tensor: torch.Tensor) -> Layout:
+    return tensors.operand_layout(tensor) if name in checks.OPERANDS else Layout.of(tensor)
+
+
+def _in_place(name: str, tensor: torch.Tensor) -> Layout | None:
     if name in checks.OPERANDS:
-        return None if tensors.tma_view(tensor) is tensor else tensors.addressable
-    return None if tensor.stride(-1) == 1 else torch.Tensor.contiguous
+        return tensors.tma_layout(tensor)
+    return Layout.of(tensor) if tensor.stride(-1) == 1 else None
 
 
-def _workspaces(
-    interface: Interface, given: checks.Tensors, num_splits: int | None, sm_count: int
-) -> tuple[Allocation, ...]:
-    order: list[Allocation] = [((checks.sequence_count(given) + 1, 2), torch.int32)] * interface.varlen
+def _workspaces(interface: Interface, given: checks.Tensors, num_splits: int | None, sm_count: int) -> list[Allocation]:
+    order = [Allocation.of(torch.int32, checks.sequence_count(given) + 1, 2)] if interface.varlen else []
     if not interface.decode:
-        return tuple(order)
+        return order
     q = given["q"]
-    seq_q, heads, _ = q.shape[-3:]
     parts = (num_splits or _splits(interface, given, sm_count)) * (1 if interface.varlen else q.shape[0])
-    return (*order, ((parts, seq_q, heads, interface.split_width), torch.float32))
+    return [*order, Allocation.of(torch.float32, parts, *q.shape[-3:-1], interface.split_width)]
 
 
 def _splits(interface: Interface, given: checks.Tensors, sm_count: int) -> int:

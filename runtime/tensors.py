@@ -1,58 +1,56 @@
 """Which views TMA can address, and which are safe to write."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import torch
+
+from fmhagen.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TMA_ALIGNMENT = 16  # bytes, of the pointer and of every stride but the last
 
 
-def writable(out: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The view of `out` that the kernel writes. A copy would hide its cost, so there is none."""
-    view = tma_view(out)
-    if view is None:
+def writable_layout(out: torch.Tensor) -> Layout:
+    """How the kernel writes `out`. A copy would hide its cost, so there is none."""
+    layout = tma_layout(out)
+    if layout is None:
         raise ValueError(
             f"out cannot be written in place: its last stride must be 1, and its address and other strides multiples "
             f"of {TMA_ALIGNMENT} bytes, but it has strides {out.stride()} and address {out.data_ptr():#x}"
         )
     if not out.is_contiguous() and _overlaps_itself(out):
         raise ValueError(f"out overlaps itself: it has shape {tuple(out.shape)} and strides {out.stride()}")
+    return layout
+
+
+def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
     start, end = _extent(out)
-    for name, tensor in inputs.items():
+    for name, tensor in inputs:
         first, last = _extent(tensor)
         if first < end and start < last:
             raise ValueError(f"out overlaps the memory that {name} spans: give it memory of its own")
-    return view
 
 
-def addressable(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as TMA can read it: itself if possible, otherwise a copy."""
-    view = tma_view(tensor)
-    return _batched(tensor).clone(memory_format=torch.contiguous_format) if view is None else view
-
-
-def tma_view(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A four-dimensional view of the same elements that TMA can address, if there is one."""
-    tensor = _batched(tensor)
-    batch, seq, head, column = tensor.stride()
+def tma_layout(tensor: torch.Tensor) -> Layout | None:
+    """Four dimensions in which TMA can address the tensor where it is, if it can."""
+    shape, (*outer, column) = operand_layout(tensor)
     if column != 1 or tensor.data_ptr() % TMA_ALIGNMENT:
         return None
     unit = TMA_ALIGNMENT // tensor.itemsize
-    if not (batch | seq | head) % unit:
-        return tensor
     # Torch leaves any number as the stride of a dimension of size 1. It is never stepped along, but TMA checks it.
-    strides = steps(tensor)
-    return None if any(stride % unit for stride in strides[:3]) else tensor.as_strided(tensor.shape, strides)
+    outer = [0 if size == 1 and stride % unit else stride for size, stride in zip(shape, outer, strict=False)]
+    return None if any(stride % unit for stride in outer) else Layout(shape, (*outer, 1))
+
+
+def operand_layout(tensor: torch.Tensor) -> Layout:
+    """Packed sequences get a batch of 1."""
+    layout = Layout.of(tensor)
+    return layout if tensor.dim() == 4 else layout.batched()
 
 
 def steps(tensor: torch.Tensor) -> list[int]:
     """The strides, with 0 for those that are never stepped along."""
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def _batched(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.dim() == 4 else tensor.unsqueeze(0)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -66,13 +66,16 @@ def current_stream() -> Any:
 
 def export(function: Any, arguments: list[Any]) -> None:
     """Compile `function`, and write kernel.o, kernel.ptx, kernel.cubin and toolchain.json into the working folder."""
+    import tvm_ffi.libinfo  # only now that torch is kept out
+
     options = "--enable-tvm-ffi --divmod-semantics=legacy --keep-ptx --keep-cubin"
     compiled = cute.compile(function, *arguments, options=options)
     write_object(compiled, "kernel.o")
     Path("kernel.ptx").write_text(compiled.__ptx__.rstrip("\0"))
     Path("kernel.cubin").write_bytes(compiled.__cubin__)
     cuda = f"{cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}"
-    Path("toolchain.json").write_text(json.dumps({"cuda": cuda, "archive": str(runtime_archive())}))
+    toolchain = {"cuda": cuda, "archive": str(runtime_archive()), "headers": tvm_ffi.libinfo.include_paths()}
+    Path("toolchain.json").write_text(json.dumps(toolchain))
 
 
 def write_object(compiled: Any, path: str) -> None:

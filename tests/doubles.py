@@ -38,8 +38,9 @@ def loads(monkeypatch):
 
     monkeypatch.setattr(loader, "load_target", load_target)
     monkeypatch.setattr(loader, "arch_of", lambda device: "sm_90a")
-    monkeypatch.setattr(functional, "_KERNELS", {})
+    functional.forget_kernels()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on small tensors and a busy machine, more are many times slower
     yield targets
     torch.set_num_threads(threads)
+    functional.forget_kernels()

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.layout import PACKED
 from fmhagen.runtime.module import Interface, Mask
 
 TOY = Path(__file__).parent / "dsl_scripts" / "toy.py"
@@ -51,8 +52,12 @@ class TorchAttention:
         # As an emulated kernel, it gets the smaller cases.
         return Kernel("fake", self.interface, self.launch, {torch.device("cpu"): 132}, emulated=True)
 
-    def launch(self, *arguments):
+    def launch(self, layouts, *arguments):
         *tensors, scale, self.sm_count = arguments
+        tensors = [
+            tensor.as_strided(fields[:ndim], fields[4 : 4 + ndim])
+            for tensor, (ndim, *fields) in zip(tensors, PACKED.iter_unpack(layouts), strict=True)
+        ]
         self.given = given = dict(zip(self.interface.tensors, tensors, strict=True))
         self.launches.append(given)
         for name, tensor in given.items():

@@ -1,5 +1,6 @@
 """`attention`, `spec_for` and `scaled_dot_product_attention`."""
 
+import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 import yaml
 
 import fmhagen
+from fmhagen.runtime import allocation
 from fmhagen.runtime.module import Mask
 from fmhagen.sources import module_of
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
@@ -160,13 +162,30 @@ def test_a_wrong_call_is_refused_before_anything_is_compiled(changes, error, mes
     assert not loads
 
 
+@pytest.mark.parametrize(
+    ("good", "bad"), [({"softcap": 1}, {"softcap": True}), ({"num_splits": 1}, {"num_splits": 1.0})]
+)
+def test_a_good_call_does_not_let_an_equal_bad_one_through(good, bad, loads):
+    tensors = random(3, 1, 9, 2, 64)
+    fmhagen.attention(*tensors, **good)
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        fmhagen.attention(*tensors, **bad)
+
+
+def test_a_call_whose_v_is_k_does_not_serve_one_whose_v_is_not(loads):
+    q, k, v = random(3, 1, 9, 2, 512)
+    shared, own = fmhagen.attention(q, k, k), fmhagen.attention(q, k, v)
+    assert [target.module.interface.v_is_k for target in loads] == [True, False]
+    assert not torch.equal(shared, own)
+
+
 def test_tensors_off_the_gpu_are_refused():
     with pytest.raises(ValueError, match="q is on cpu, and fmhagen's kernels run on"):
         fmhagen.attention(*random(3, 1, 9, 2, 64))
 
 
-def test_threads_load_and_call_at_once(device, monkeypatch):
-    monkeypatch.setattr(fmhagen.functional, "_KERNELS", {})
+def test_threads_load_and_call_at_once(device):
+    fmhagen.functional.forget_kernels()
     problems = [problem(name, device) for name in ("causal", "padded cache")] * 4
     together = threading.Barrier(len(problems))
 
@@ -180,6 +199,23 @@ def test_threads_load_and_call_at_once(device, monkeypatch):
         torch.cuda.synchronize()
     with ThreadPoolExecutor(len(problems)) as pool:
         assert list(pool.map(misses, *zip(*problems, strict=True))) == [[]] * len(problems)
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_results_are_allocated_on_the_tensors_gpu(current, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(allocation, "_ON_CURRENT_GPU", lambda *layout: torch.device("cuda", current))
+    monkeypatch.setattr(torch, "empty_strided", lambda *layout, dtype, device: device)
+    gpu = torch.device("cuda", 1)
+    assert allocation.allocator_on(gpu)((1,), (1,), torch.float32) == gpu
+
+
+@pytest.mark.gpu
+def test_the_path_for_another_gpu_gives_the_same_bits(monkeypatch):
+    arguments, _ = problem("padded cache", torch.device("cuda"))
+    out = fmhagen.attention(**arguments)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: out.device.index + 1)
+    assert torch.equal(fmhagen.attention(**arguments), out)
 
 
 @pytest.mark.gpu
@@ -213,6 +249,21 @@ def test_sdpa_agrees_with_torch(q_shape, kv_shape, options, device):
     assert (out - exact).norm() <= 5e-3 * exact.norm()
 
 
+def test_sdpa_reads_each_calls_own_tensors_whatever_their_layout(device):
+    """Only the first call of a kind makes views, so the second shows whether what it kept is right."""
+    layouts = [
+        lambda seq: random(2, 4, seq, 128, device=device),
+        lambda seq: random(2, seq, 4, 128, device=device).transpose(1, 2),
+        lambda seq: random(2, 4, 128, seq, device=device).mT,  # TMA cannot address it
+    ]
+    for layout, seq_q in itertools.product(layouts * 2, (70, 1)):
+        query, key, value = layout(seq_q), layout(90), layout(90)
+        out = fmhagen.scaled_dot_product_attention(query, key, value)
+        exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
+        assert (out - exact).norm() <= 5e-3 * exact.norm()
+        assert out.transpose(1, 2).is_contiguous()
+
+
 def test_sdpa_follows_autocast(device):
     inputs = random(3, 1, 2, 70, 128, device=device)
     torch.set_autocast_enabled("cuda", True)  # torch.autocast declines where there is no GPU
@@ -234,6 +285,7 @@ def test_sdpa_follows_autocast(device):
         ({"value": random(1, 2, 9, 64).requires_grad_()}, "no backward"),
         ({"query": random(1, 4, 9, 64)}, "pass enable_gqa=True"),
         ({"query": random(1, 3, 9, 64), "enable_gqa": True}, "3 heads, which is no multiple of k's 2"),
+        ({"key": random(1, 2, 9, 64).to_sparse()}, "key is a sparse or nested tensor"),
         ({"query": random(64)}, "need 2 dimensions or more"),
     ],
 )

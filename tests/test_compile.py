@@ -12,6 +12,7 @@ import fmhagen
 from fmhagen.cli import main
 from fmhagen.runtime import compiler, loader
 from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.layout import Layout, pack
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.target import Target
 from fmhagen.sources import module_of, shipped_specs, target_of, targets_of
@@ -114,9 +115,26 @@ def test_a_bundle_loads_with_no_dsl_and_no_c_compiler(compiled, tmp_path, monkey
     kernel = fmhagen.load(TOY)
     assert kernel.sm_counts == {torch.device("cuda", 1): 109}
     # The library's own code runs, takes these arguments, and gets as far as seeing that they are not on a GPU.
-    tensor = torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)
+    tensors = [*[torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)] * 4, torch.zeros(1, 2, 8)]
     with pytest.raises(ValueError, match="expected device_type=cuda"):
-        kernel.launch(*[tensor] * 4, torch.zeros(1, 2, 8), 1.0, 2)
+        kernel.launch(pack(map(Layout.of, tensors)), *tensors, 1.0, 2)
+
+
+def test_a_library_gives_its_kernel_the_layouts_that_it_is_passed(compiled):
+    launch = loader.open_library(compiled(TOY).library, "launch")
+    tensors = [*[torch.zeros(1024, dtype=torch.bfloat16)] * 4, torch.zeros(16)]
+    layouts = [*[Layout.contiguous(1, 8, 2, 64)] * 4, Layout.contiguous(1, 2, 8)]
+    with pytest.raises(ValueError, match="expected device_type=cuda"):
+        launch(pack(layouts), *tensors, 1.0, 2)
+    with pytest.raises(ValueError, match="expected ndim=4"):
+        launch(pack(map(Layout.of, tensors)), *tensors, 1.0, 2)
+    for wrong, message in [
+        ((*tensors, 1.0, 2), "layouts first"),
+        ((pack(layouts[1:]), *tensors, 1.0, 2), "one layout for each tensor"),
+        ((pack(layouts), None, *tensors[1:], 1.0, 2), "a tensor for each layout"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            launch(*wrong)
 
 
 def test_old_driver(compiled, tmp_path, monkeypatch):

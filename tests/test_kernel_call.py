@@ -200,14 +200,16 @@ def test_empty_inputs_are_answered_without_a_launch():
 )
 def test_any_view_reaches_the_kernel_intact_and_is_written_only_if_safe(shape, strides, offset):
     view = torch.arange(1000, dtype=torch.float16).as_strided((*shape, 8), (*strides, 1), offset)
-    passed = tensors.addressable(view)
+    fake = TorchAttention(dtype="fp16", head_dim_qk=8, head_dim_v=8)
+    fake.kernel()(view, view, view)
+    passed = fake.launches[0]["q"]
     assert torch.equal(passed, view)
     assert passed.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in passed.stride()[:3])
     in_place = all(int(start) % 8 == 0 for start in view[..., 0].flatten())
     assert (passed.data_ptr() == view.data_ptr()) == in_place
     if not in_place or view.unique().numel() < view.numel():
         with pytest.raises(ValueError, match="out"):
-            tensors.writable(view, {})
+            tensors.writable_layout(view)
 
 
 def test_merge_equals_attention_over_all_the_keys():

@@ -5,6 +5,7 @@ import io
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from fakes import TOY
 from test_compile import pretend_gpus
 
 import fmhagen
-from fmhagen import functional, serving
+from fmhagen import functional, serving, sources
 from fmhagen.cli import main
+from fmhagen.codegen import build
 from fmhagen.codegen.document import parse_document
+from fmhagen.codegen.render import render
 from fmhagen.runtime import compiler, loader
 from fmhagen.runtime.bundle import Bundle
 from fmhagen.sources import module_of
@@ -34,8 +37,7 @@ def compilations(monkeypatch, tmp_path):
 
     pretend_gpus(monkeypatch, (9, 0))
     monkeypatch.setattr(compiler, "compile_module", compile_module)
-    monkeypatch.setattr(loader, "open_library", lambda library: lambda *arguments: None)
-    monkeypatch.setattr(functional, "_KERNELS", {})
+    monkeypatch.setattr(loader, "open_library", lambda library, function: lambda *arguments: None)
     monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(tmp_path / "cache"))
     for name in ("FMHAGEN_RECORD", "FMHAGEN_NO_COMPILE"):
         monkeypatch.delenv(name, raising=False)
@@ -49,10 +51,11 @@ def attend(monkeypatch):
     monkeypatch.setattr(loader, "suitable_gpus", lambda target: {torch.device("cpu"): 132})
 
     def call(**options):
-        functional._KERNELS.clear()
+        functional.forget_kernels()
         fmhagen.attention(*torch.zeros(3, 1, 9, 2, 64, dtype=torch.bfloat16), **options)
 
-    return call
+    yield call
+    functional.forget_kernels()
 
 
 def test_record_then_compile_then_serve(attend, compilations, tmp_path, monkeypatch):
@@ -137,6 +140,64 @@ def test_a_bundle_for_the_other_architecture_is_refused_by_name(tmp_path):
         fmhagen.load(tmp_path / "sm_90a" / "mine.yaml", tmp_path / "kernels")
 
 
+@pytest.fixture
+def bundled(tmp_path):
+    """A spec, and a bundle that holds its kernel."""
+    (tmp_path / "mine.yaml").write_text(SPEC)
+    assert main(["compile", str(tmp_path / "mine.yaml"), "-o", str(tmp_path / "kernels")]) == 0
+    return tmp_path / "mine.yaml", tmp_path / "kernels"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_bundle_serves_its_spec_with_no_rendering_under_any_name_or_comment(bundled, tmp_path, monkeypatch):
+    spec, bundle = bundled
+    monkeypatch.setattr(serving, "render", None)
+    (tmp_path / "moved.yaml").write_text(f"# a comment\n{SPEC}")
+    first, moved = fmhagen.load(spec, bundle), fmhagen.load(tmp_path / "moved.yaml", bundle)
+    assert (moved.name, moved.key) == ("moved", first.key)
+    assert fmhagen.load(next(bundle.glob("mine-*.py")), bundle).key == first.key
+
+
+@pytest.mark.parametrize(
+    ("edit", "error", "message"),
+    [
+        ("mask: causal\n", fmhagen.KernelError, r"has a stale mine \(sm_90a\)"),
+        ("head_dim: 64\n", fmhagen.SpecError, "given twice"),
+    ],
+)
+def test_a_bundle_does_not_serve_a_spec_that_has_changed(bundled, edit, error, message):
+    spec, bundle = bundled
+    spec.write_text(SPEC + edit)
+    with pytest.raises(error, match=message):
+        fmhagen.load(spec, bundle)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes() + b"\xff")])
+def test_a_damaged_module_is_refused_by_name_and_compiling_mends_it(bundled, damage, compilations):
+    spec, bundle = bundled
+    damage(next(bundle.glob("*.py")))
+    with pytest.raises(fmhagen.KernelError, match=r"mine in the bundle .* is damaged"):
+        fmhagen.load(spec, bundle)
+    assert main(["compile", str(spec), "-o", str(bundle)]) == 0
+    assert fmhagen.load(spec, bundle).name == "mine" and len(compilations) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_bundle_outlives_an_upgrade_and_warns_only_if_its_kernel_differs(bundled, monkeypatch):
+    spec, bundle = bundled
+    old = fmhagen.load(spec, bundle).key
+    monkeypatch.setattr(sources, "generator_digest", lambda: "a version that writes the same module")
+    assert fmhagen.load(spec, bundle).key == old
+
+    monkeypatch.setattr(sources, "generator_digest", lambda: "a version that writes another")
+    for user in (serving, build):
+        monkeypatch.setattr(user, "render", lambda plan: render(plan) + "FASTER = True\n")
+    with pytest.warns(UserWarning, match="mine in the bundle .* another version of fmhagen"):
+        assert fmhagen.load(spec, bundle).key == old
+    assert main(["compile", str(spec), "-o", str(bundle)]) == 0
+    assert fmhagen.load(spec, bundle).key != old
+
+
 def test_records_of_one_name_replace_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("FMHAGEN_RECORD", str(tmp_path / "used"))
     with ThreadPoolExecutor(8) as pool:
@@ -152,7 +213,7 @@ def test_a_record_that_cannot_be_written(tmp_path, monkeypatch):
 
 
 def test_a_module_is_rendered_again_only_if_damaged_or_stale(tmp_path, monkeypatch):
-    renders, render = [], serving.render
+    renders = []
     monkeypatch.setattr(serving, "render", lambda plan: renders.append(plan) or render(plan))
     (tmp_path / "mine.yaml").write_text(SPEC)
     digest = module_of(tmp_path / "mine.yaml").digest
@@ -166,7 +227,7 @@ def test_a_module_is_rendered_again_only_if_damaged_or_stale(tmp_path, monkeypat
     for count, damaged in enumerate([kept.read_bytes()[:-20], b"\xff", b""], start=2):
         kept.write_bytes(damaged)
         assert [renders_after_a_load(), renders_after_a_load()] == [count, count]
-    monkeypatch.setattr(serving, "_compiler_digest", lambda: "another version")
+    monkeypatch.setattr(sources, "generator_digest", lambda: "another version")
     assert renders_after_a_load() == 5
 
 

@@ -246,15 +246,14 @@ def test_case_catches_its_fault(wrong, case, miss):
 
 
 def test_a_needless_copy_is_a_miss(monkeypatch):
-    monkeypatch.setattr(
-        recipe, "_adapter", lambda name, tensor: lambda t: t.clone(memory_format=torch.contiguous_format)
-    )
+    monkeypatch.setattr(recipe, "_in_place", lambda name, tensor: None)
     assert "was copied" in "".join(run_case(TorchAttention().kernel(), "views").misses)
 
 
 def test_a_missing_check_is_a_miss(monkeypatch):
-    monkeypatch.setattr(tensors, "writable", lambda out, inputs: torch.empty(out.shape, dtype=out.dtype))
-    assert "was accepted" in run_case(TorchAttention().kernel(), "unaddressable_views").misses[0]
+    monkeypatch.setattr(tensors, "writable_layout", tensors.operand_layout)
+    monkeypatch.setattr(TorchAttention, "launch", lambda *arguments: None)
+    assert "was accepted" in "".join(run_case(TorchAttention().kernel(), "unaddressable_views").misses)
 
 
 def test_a_fault_under_one_schedule_is_laid_to_it():

@@ -23,7 +23,7 @@ View = Callable[[torch.Tensor], torch.Tensor]
 
 class Trial:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = replace(kernel, launch=self._spy_on(kernel.launch), allocate=self._allocate)
+        self.kernel = replace(kernel, launch=self._spy_on(kernel.launch), allocator=lambda _: self._allocate)
         self.interface = kernel.interface
         self.device = next(iter(kernel.sm_counts))
         self.out_dtype = DTYPES[self.interface.dtype] if self.interface.normalized else torch.float32
@@ -134,8 +134,8 @@ class Trial:
             self.require(named, f"the error for {what} does not name {' and '.join(words)}: {error}")
             self.require(len(self.launches) == launches, f"{what} got as far as a launch")
 
-    def _allocate(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self.poisoned(size, dtype)
+    def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return self.poisoned(shape, dtype).as_strided(shape, strides)
 
     def _spy_on(self, launch: Callable[..., None]) -> Callable[..., None]:
         def spy(*arguments: object) -> None:

@@ -1,0 +1,40 @@
+"""Shapes and strides apart from any memory, and the form in which a library's entry point (entry.c) takes them."""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import torch
+
+PACKED = struct.Struct("9q")  # the number of dimensions, four sizes and four strides
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.stride())
+
+    @classmethod
+    def contiguous(cls, *shape: int) -> Self:
+        sizes = [size or 1 for size in shape]
+        return cls(shape, tuple(math.prod(sizes[after:]) for after in range(1, len(shape) + 1)))
+
+    def batched(self) -> "Layout":
+        """With a leading dimension of 1."""
+        return Layout((1, *self.shape), (0, *self.strides))
+
+    def heads_first(self) -> "Layout":
+        """(batch, seq, heads, dim) as (batch, heads, seq, dim)."""
+        return Layout(*((batch, heads, seq, dim) for batch, seq, heads, dim in self))
+
+
+def pack(layouts: Iterable[Layout]) -> bytes:
+    def fields(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+        padding = (0,) * (4 - len(shape))
+        return (len(shape), *shape, *padding, *strides, *padding)
+
+    return b"".join(PACKED.pack(*fields(*layout)) for layout in layouts)
