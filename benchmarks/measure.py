@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend
 
-import fmhagen
 from benchmarks import peers
 from benchmarks.features import COPY, Study
 from benchmarks.grid import CUDNN, GEMM, OURS, Row
@@ -18,6 +17,7 @@ from fmhagen.cli.compile import compile_all
 from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.loader import load_target
 from fmhagen.sources import target_of
 from fmhagen.verify.inputs import Inputs
 
@@ -43,7 +43,7 @@ def run(rows: Sequence[Row], studies: Sequence[Study], folder: Path, results_pat
     specs = _specs(rows, studies, folder)
     if missing := [path for path in specs.values() if not path.exists()]:
         raise KernelError(f"there is no {missing[0]}: run the prepare step")
-    kernels = {text: fmhagen.load(path, folder / "bundle") for text, path in specs.items()}
+    kernels = {text: load_target(target_of(path), folder / "bundle") for text, path in specs.items()}
     results = Results(gpu=torch.cuda.get_device_name(), versions=_versions(folder), gemm_tflops=[], rows={})
     right = True
     # The studies go first, as the last row leaves the card hot.

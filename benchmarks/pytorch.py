@@ -1,6 +1,6 @@
 """What fmhagen costs a PyTorch program, and what it gains a model. Run as `python -m benchmarks.pytorch`.
 
-load: the time to load a kernel from the cache or from FMHAGEN_BUNDLE. Run it twice: the first run fills the cache.
+load: the time to load a kernel from FMHAGEN_BUNDLE, or from the cache, which a first run fills.
 host: the host's time for a warm call, beside torch's SDPA.
 prefill: a Gemma 4 text model on 16k tokens, under each attention that Transformers offers for it.
 """
@@ -21,7 +21,7 @@ import fmhagen
 from fmhagen.runtime.kernel import Kernel
 
 TOKENS = 16384
-SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}
+SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}  # the best found for head_dim 512
 # Each is an attn_implementation and further arguments of the model. FlashAttention refuses head_dim 512.
 ATTENTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "fmhagen": ("fmhagen", {}),
@@ -98,6 +98,8 @@ def prefills() -> dict[str, Callable[[], torch.Tensor]]:
         tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
     for layer in model.eval().model.layers:  # random weights would give unscaled scores a spread of 16 and more
         layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
+        if layer.self_attn.head_dim < 512:
+            layer.self_attn.register_forward_pre_hook(_with_default_blocks, with_kwargs=True)
 
     masks = {"flex_attention": block_masks(model.config.sliding_window, tokens)}
 
@@ -117,6 +119,11 @@ def prefills() -> dict[str, Callable[[], torch.Tensor]]:
         else:
             ready[name] = functools.partial(forward, *attention)
     return ready
+
+
+def _with_default_blocks(layer: torch.nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Transformers gives every layer the same kernel options, and small blocks would slow the narrow ones."""
+    return arguments, options | {"kernel_options": None}
 
 
 def block_masks(window: int, tokens: torch.Tensor) -> dict[str, BlockMask]:

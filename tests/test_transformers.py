@@ -174,7 +174,7 @@ def test_padding_on_both_sides_and_a_second_chunk(device):
 def test_a_padded_cache_is_read_in_place(loads, monkeypatch):
     keys, launch = [], fakes.TorchAttention.launch
     monkeypatch.setattr(
-        fakes.TorchAttention, "launch", lambda self, *given: (keys.append(given[1]), launch(self, *given))
+        fakes.TorchAttention, "launch", lambda self, *given: (keys.append(given[2]), launch(self, *given))
     )
     tokens, mask = tokens_and_mask("cpu", (0, 3, 140))
     with torch.no_grad():
