@@ -190,22 +190,6 @@ def divide_work(
     return Work(seq, mSeqlensK, batches, *divisors, order)
 
 
-class Outputs(NamedTuple):
-    """What each split has summed, for `combine`."""
-
-    mO: cute.Tensor
-    mMax: cute.Tensor
-    mSum: cute.Tensor
-
-    @cute.jit
-    def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
-        """Stores a row's statistics if this thread `writes` them, and returns the factor for its O."""
-        if place.exists & writes:
-            self.mMax[place.batch, place.token, place.head] = row_max
-            self.mSum[place.batch, place.token, place.head] = row_sum
-        return Float32(1.0)
-
-
 class Results(NamedTuple):
     mO: cute.Tensor
     mLSE: cute.Tensor
@@ -218,8 +202,26 @@ class Results(NamedTuple):
         return inverse_sum(row_sum)
 
 
+class Outputs(NamedTuple):
+    """If the keys are split, rows go as they are to `splits`, for `combine`. If not, they are the results."""
+
+    is_split: Boolean
+    splits: Splits
+    results: Results
+
+    @cute.jit
+    def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
+        factor = Float32(1.0)
+        if not self.is_split:
+            factor = self.results.finish(place, row_max, row_sum, writes)
+        elif place.exists & writes:
+            self.splits.mMax[place.batch, place.token, place.head] = row_max
+            self.splits.mSum[place.batch, place.token, place.head] = row_sum
+        return factor
+
+
 @cute.kernel
-def combine(splits: Outputs, results: Results) -> None:
+def combine(splits: Splits, results: Results) -> None:
     """Merges the splits, in a fixed order. A CTA has one row, and a thread four of its columns."""
     batches, tokens, heads, _ = results.mO.shape
     head, token, batch = cute.idx2crd(cute.arch.block_idx()[0], (heads, tokens, batches))
@@ -228,7 +230,7 @@ def combine(splits: Outputs, results: Results) -> None:
     cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
-    aligned_piece(results.mO[batch, token, head, None], column, 4).store(out.to(DTYPE))
+    aligned_piece(row_at(results.mO, place), column, 4).store(out.to(DTYPE))
 
 
 @cute.jit
@@ -345,7 +347,7 @@ def take_q(shared: Shared, use: Uint32, tQ: cute.Tensor) -> Uint32:
 
 
 @cute.jit
-def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
+def output(work: Work, shared: Shared, outputs: Outputs, team: Int32) -> None:
     """One of two warpgroups: P V for half of O's columns."""
     p, k = shared.p, shared.k
     tO, factors = accumulator(O_COLUMNS), [Float32(0.0), Float32(0.0)]
@@ -368,9 +370,13 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
             use, p_use = use + 1, p_use + 1
 
         for r in cutlass.range_constexpr(2):
-            exists, batch, token, head = work.place(tile, tile.first_row + thread_row(r))
-            target = cute.local_tile(mO[batch, token, head, None], (O_COLUMNS,), (team,))
-            store_float_row(row_of(tO, r), factors[r], target, exists)
+            place = work.place(tile, tile.first_row + thread_row(r))
+            if outputs.is_split:
+                part = cute.local_tile(row_at(outputs.splits.mO, place), (O_COLUMNS,), (team,))
+                store_float_row(row_of(tO, r), factors[r], part, place.exists)
+            else:
+                target = cute.local_tile(row_at(outputs.results.mO, place), (O_COLUMNS,), (team,))
+                store_row(row_of(tO, r), factors[r], target, place.exists)
         cursor = work.order.after(cursor)
 
 
@@ -404,7 +410,8 @@ class FmhaKernel:
         stream: cuda.CUstream,
     ) -> None:
         work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplits, sm_count)
-        outputs = Outputs(*unpack_splits(mSplits, HEAD_DIM_V))
+        results = Results(mO, mLSE)
+        outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
         scale = split_scale(Float32(scale))
         q = group_loader(mQ, work.limits.rows_per_token)
         k = page_loader(mK, PAGE_ROWS, mPageTable)
@@ -416,9 +423,9 @@ class FmhaKernel:
             min_blocks_per_mp=1,
             use_pdl=True,
         )
-        results = Results(mO, mLSE)
-        rows = cute.size(mO.shape[:3])
-        combine(outputs, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
+        if outputs.is_split:
+            rows = cute.size(mO.shape[:3])
+            combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
     def kernel(
@@ -439,7 +446,7 @@ class FmhaKernel:
                 shared.k.init(full_arrivals=1, empty_arrivals=8)
                 cute.arch.mbarrier_init_fence()
         cute.arch.griddepcontrol_wait()  # up to here, the stream's previous kernel may still be running
-        cute.arch.griddepcontrol_launch_dependents()  # `combine` gets ready meanwhile
+        cute.arch.griddepcontrol_launch_dependents()  # `combine`, or the next call, gets ready meanwhile
         cute.arch.sync_threads()
 
         if warp_index < 4:
@@ -451,7 +458,7 @@ class FmhaKernel:
             score(work, shared, outputs, scale)
         else:
             cute.arch.setmaxregister_increase(OUTPUT_REGISTERS)
-            output(work, shared, outputs.mO, team=(warp_index >> 2) - 2)
+            output(work, shared, outputs, team=(warp_index >> 2) - 2)
 
 
 # Helpers, copied from fmhagen's codegen/device/.
@@ -709,17 +716,29 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
-def unpack_splits(splits: cute.Tensor, head_dim: int) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+def row_at(tensor: cute.Tensor, place: Place) -> cute.Tensor:
+    return tensor[place.batch, place.token, place.head, None]
+
+
+class Splits(NamedTuple):
+    """What each split has summed. Split i of batch b is at i * batches + b."""
+
+    mO: cute.Tensor
+    mMax: cute.Tensor
+    mSum: cute.Tensor
+
+
+def unpack_splits(splits: cute.Tensor, head_dim: int) -> Splits:
     """Each row holds O, then its maximum and its sum, so that a call has one tensor to allocate."""
     outs = cute.make_tensor(splits.iterator, cute.make_layout((*splits.shape[:3], head_dim), stride=splits.stride))
-    return outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1]
+    return Splits(outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1])
 
 
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
 ) -> tuple[cute.TensorSSA, Float32, Float32]:
-    """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
+    """Four columns of a row, its maximum and its sum, over all splits."""
     out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
     for first in cutlass.range(place.batch, outs.shape[0], 8 * batches, unroll=1):
         # Eight at a time, so that their loads are in flight together. Those past the last weigh nothing.
@@ -911,6 +930,30 @@ def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
 
 def sync_team(team: Int32) -> None:
     cute.arch.barrier(barrier_id=1 + team, number_of_threads=128)
+
+
+@cute.jit
+def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists: Boolean) -> None:
+    """Writes a 16-bit row. A quad trades pieces first, so that each thread stores 16 adjacent bytes."""
+    groups = cute.size(values) // 2  # of 8 columns
+    halves = cute.make_rmem_tensor((2, 4), target.element_type)
+    for first in cutlass.range_constexpr(0, groups, 4):
+        for i in cutlass.range_constexpr(min(4, groups - first)):
+            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+        quad_transpose(cute.recast_tensor(halves, Uint32))
+        group = first + quad_lane()
+        if exists & (group < groups):
+            aligned_piece(target, 8 * group, 8).store(halves.load().reshape(8))
+
+
+def quad_transpose(words: cute.Tensor) -> None:
+    """Word i of the quad's thread j becomes word j of thread i."""
+    for bit, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
+        upper = (quad_lane() & bit) != 0
+        for low, high in pairs:
+            received = cute.arch.shuffle_sync_bfly(Uint32(cutlass.select_(upper, words[low], words[high])), bit)
+            words[low] = Uint32(cutlass.select_(upper, received, words[low]))
+            words[high] = Uint32(cutlass.select_(upper, words[high], received))
 
 
 @cute.jit

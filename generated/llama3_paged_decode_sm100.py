@@ -225,22 +225,6 @@ def divide_work(
     return Work(seq, mSeqlensK, batches, *divisors, order)
 
 
-class Outputs(NamedTuple):
-    """What each split has summed, for `combine`."""
-
-    mO: cute.Tensor
-    mMax: cute.Tensor
-    mSum: cute.Tensor
-
-    @cute.jit
-    def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
-        """Stores a row's statistics if this thread `writes` them, and returns the factor for its O."""
-        if place.exists & writes:
-            self.mMax[place.batch, place.token, place.head] = row_max
-            self.mSum[place.batch, place.token, place.head] = row_sum
-        return Float32(1.0)
-
-
 class Results(NamedTuple):
     mO: cute.Tensor
     mLSE: cute.Tensor
@@ -253,8 +237,26 @@ class Results(NamedTuple):
         return inverse_sum(row_sum)
 
 
+class Outputs(NamedTuple):
+    """If the keys are split, rows go as they are to `splits`, for `combine`. If not, they are the results."""
+
+    is_split: Boolean
+    splits: Splits
+    results: Results
+
+    @cute.jit
+    def finish(self, place: Place, row_max: Float32, row_sum: Float32, writes: Boolean) -> Float32:
+        factor = Float32(1.0)
+        if not self.is_split:
+            factor = self.results.finish(place, row_max, row_sum, writes)
+        elif place.exists & writes:
+            self.splits.mMax[place.batch, place.token, place.head] = row_max
+            self.splits.mSum[place.batch, place.token, place.head] = row_sum
+        return factor
+
+
 @cute.kernel
-def combine(splits: Outputs, results: Results) -> None:
+def combine(splits: Splits, results: Results) -> None:
     """Merges the splits, in a fixed order. A CTA has one row, and a thread four of its columns."""
     batches, tokens, heads, _ = results.mO.shape
     head, token, batch = cute.idx2crd(cute.arch.block_idx()[0], (heads, tokens, batches))
@@ -262,7 +264,7 @@ def combine(splits: Outputs, results: Results) -> None:
     cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
-    aligned_piece(results.mO[batch, token, head, None], column, 4).store(out.to(DTYPE))
+    aligned_piece(row_at(results.mO, place), column, 4).store(out.to(DTYPE))
 
 
 class Shared(NamedTuple):
@@ -488,7 +490,7 @@ def write_p(
 
 
 @cute.jit
-def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
+def correction(work: Work, shared: Shared, outputs: Outputs) -> None:
     """A warpgroup, one thread to a row. Rescales O after a step if a maximum moved, and writes it after the last."""
     tmem = tmem_start()
     use = Uint32(0)
@@ -503,7 +505,11 @@ def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
             fence_after_wait()
             tO = tmem + TMEM_O
             if step == tile.steps - 1:
-                write_o(mO, work.place(tile, tile.first_row + tile_row()), tO, factor)
+                place = work.place(tile, tile.first_row + tile_row())
+                if outputs.is_split:
+                    write_o(outputs.splits.mO, place, tO, factor)
+                else:
+                    write_o(outputs.results.mO, place, tO, factor)
             elif cute.arch.vote_any_sync(factor != 1.0):
                 rescale_o(tO, factor)
             fence_before_signal()
@@ -529,7 +535,7 @@ def write_o(mO: cute.Tensor, place: Place, tO: cute.Pointer, factor: Float32) ->
         tOrO = load_columns(tO + column, 32)
         wait_tmem_loads()
         if place.exists:
-            store_within_row(scaled(tOrO, factor), gO, column)
+            store_within_row(scaled(tOrO, factor, mO.element_type), gO, column)
 
 
 class FmhaKernel:
@@ -554,7 +560,8 @@ class FmhaKernel:
         stream: cuda.CUstream,
     ) -> None:
         work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplits, sm_count)
-        outputs = Outputs(*unpack_splits(mSplits, HEAD_DIM_V))
+        results = Results(mO, mLSE)
+        outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
         scale = split_scale(Float32(scale))
         q = group_loader(mQ, work.limits.rows_per_token)
         k = page_loader(mK, PAGE_ROWS, mPageTable)
@@ -566,9 +573,9 @@ class FmhaKernel:
             stream=stream,
             min_blocks_per_mp=1,
         )
-        results = Results(mO, mLSE)
-        rows = cute.size(mO.shape[:3])
-        combine(outputs, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
+        if outputs.is_split:
+            rows = cute.size(mO.shape[:3])
+            combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
     def kernel(
@@ -603,7 +610,7 @@ class FmhaKernel:
             softmax(work, shared, outputs, scale)
         elif warp_index < MMA_WARP:
             cute.arch.setmaxregister_decrease(CORRECTION_REGISTERS)
-            correction(work, shared, outputs.mO)
+            correction(work, shared, outputs)
         else:
             cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
             if warp_index == MMA_WARP:
@@ -861,17 +868,29 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
-def unpack_splits(splits: cute.Tensor, head_dim: int) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+def row_at(tensor: cute.Tensor, place: Place) -> cute.Tensor:
+    return tensor[place.batch, place.token, place.head, None]
+
+
+class Splits(NamedTuple):
+    """What each split has summed. Split i of batch b is at i * batches + b."""
+
+    mO: cute.Tensor
+    mMax: cute.Tensor
+    mSum: cute.Tensor
+
+
+def unpack_splits(splits: cute.Tensor, head_dim: int) -> Splits:
     """Each row holds O, then its maximum and its sum, so that a call has one tensor to allocate."""
     outs = cute.make_tensor(splits.iterator, cute.make_layout((*splits.shape[:3], head_dim), stride=splits.stride))
-    return outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1]
+    return Splits(outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1])
 
 
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
 ) -> tuple[cute.TensorSSA, Float32, Float32]:
-    """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
+    """Four columns of a row, its maximum and its sum, over all splits."""
     out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
     for first in cutlass.range(place.batch, outs.shape[0], 8 * batches, unroll=1):
         # Eight at a time, so that their loads are in flight together. Those past the last weigh nothing.

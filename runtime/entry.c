@@ -2,6 +2,7 @@
 //
 // It passes each tensor on with the shape and strides that `layouts` gives it. Making such a view in torch takes a
 // quarter as long as a launch, and a call may need five. The caller answers for each view lying within its tensor.
+// None stands for fp32 scratch memory of which the kernel will read only the shape.
 
 #include <tvm/ffi/c_api.h>
 
@@ -31,8 +32,13 @@ int __tvm_ffi_launch(void *self, const TVMFFIAny *arguments, int32_t count, TVMF
   __builtin_memcpy(passed, arguments + 1, sizeof passed);
   for (int i = 0; i < tensors; i++) {
     const int32_t kind = passed[i].type_index;
-    if (kind != kTVMFFITensor && kind != kTVMFFIDLTensorPtr) return refuse("launch takes a tensor for each layout");
-    views[i] = *(const DLTensor *)(kind == kTVMFFITensor ? contents(&passed[i]) : passed[i].v_ptr);
+    if (kind == kTVMFFITensor || kind == kTVMFFIDLTensorPtr) {
+      views[i] = *(const DLTensor *)(kind == kTVMFFITensor ? contents(&passed[i]) : passed[i].v_ptr);
+    } else if (kind == kTVMFFINone && i > 0) {
+      views[i] = (DLTensor){.data = NULL, .device = views[0].device, .dtype = {kDLFloat, 32, 1}};
+    } else {
+      return refuse("launch takes a tensor for each layout");
+    }
     views[i].ndim = layouts[i].ndim;
     views[i].shape = layouts[i].shape;
     views[i].strides = layouts[i].strides;

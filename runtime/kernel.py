@@ -86,7 +86,7 @@ class Kernel:
                 tensors.check_apart(passed[_OUT], zip(self.interface.inputs, inputs, strict=True))
             if recipe.copies:
                 inputs = _with_copies(inputs, recipe.copies)
-            self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count)
+            self.launch(recipe.layouts, *inputs, *written, *recipe.unused, scale, recipe.sm_count)
 
         if recipe.returned == 1:
             return written[0]

@@ -37,6 +37,7 @@ class Recipe:
     inputs: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]  # picks the kernel's from those passed
     copies: tuple[tuple[int, Layout], ...]  # the inputs that the kernel cannot read in place, by their position
     allocations: tuple[Allocation, ...]  # out unless it was passed, the statistics, and the workspaces
+    unused: tuple[None, ...]  # in place of a last workspace that the kernel will not touch
     layouts: bytes | None  # None where there is nothing to launch, as TMA cannot describe an empty tensor
     returned: int  # how many tensors: out, out and lse, or those of a Partial
 
@@ -60,7 +61,8 @@ def recipe_for(
     out = Allocation.of(q.dtype if interface.normalized else torch.float32, *q.shape[:-1], interface.head_dim_v)
     statistics = [Allocation.of(torch.float32, *leading, heads, seq_q)] * len(interface.statistics)
     launches = checks.sequence_count(given) > 0 and all(given[name].numel() for name in inputs)
-    workspaces = _workspaces(interface, given, num_splits, sm_count) if launches else []
+    splits = (num_splits or _splits(interface, given, sm_count)) if interface.decode and launches else None
+    workspaces = _workspaces(interface, given, splits) if launches else []
 
     in_place = [_in_place(name, given[name]) for name in inputs]
     copies = {index: _whole(name, given[name]) for index, name in enumerate(inputs) if not in_place[index]}
@@ -74,7 +76,8 @@ def recipe_for(
         scale=interface.head_dim_qk**-0.5,
         inputs=operator.itemgetter(*map(names.index, inputs)),
         copies=tuple(copies.items()),
-        allocations=(*[out] * ("out" not in given), *statistics, *workspaces),
+        allocations=(*[out] * ("out" not in given), *statistics, *(workspaces[:-1] if splits == 1 else workspaces)),
+        unused=(None,) * (splits == 1),
         layouts=pack([*layouts, *results, *(each.layout for each in workspaces)]) if launches else None,
         returned=1 + bool(return_lse) if interface.normalized else 3,
     )
@@ -90,12 +93,12 @@ def _in_place(name: str, tensor: torch.Tensor) -> Layout | None:
     return Layout.of(tensor) if tensor.stride(-1) == 1 else None
 
 
-def _workspaces(interface: Interface, given: checks.Tensors, num_splits: int | None, sm_count: int) -> list[Allocation]:
+def _workspaces(interface: Interface, given: checks.Tensors, splits: int | None) -> list[Allocation]:
     order = [Allocation.of(torch.int32, checks.sequence_count(given) + 1, 2)] if interface.varlen else []
-    if not interface.decode:
+    if splits is None:
         return order
     q = given["q"]
-    parts = (num_splits or _splits(interface, given, sm_count)) * (1 if interface.varlen else q.shape[0])
+    parts = splits * (1 if interface.varlen else q.shape[0])
     return [*order, Allocation.of(torch.float32, parts, *q.shape[-3:-1], interface.split_width)]
 
 

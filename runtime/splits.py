@@ -4,8 +4,9 @@ import functools
 
 from fmhagen.runtime.module import Interface
 
-# What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing and combining its result.
+# What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing its result.
 _SPLIT_COST = 2
+_COMBINE_COST = 2  # likewise, of the second kernel, which one split does without
 _HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of heads, rounded up to this
 
 
@@ -28,7 +29,7 @@ def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
 def _quickest(q_tiles: int, kv_tiles: int, sm_count: int) -> int:
     def steps(splits: int) -> int:
         waves = _ceil_div(q_tiles * splits, sm_count)
-        return waves * (_ceil_div(kv_tiles, splits) + _SPLIT_COST)
+        return waves * (_ceil_div(kv_tiles, splits) + _SPLIT_COST) + _COMBINE_COST * (splits > 1)
 
     return min(range(1, max(1, min(sm_count, kv_tiles // _SPLIT_COST)) + 1), key=steps)
 

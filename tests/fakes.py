@@ -55,7 +55,9 @@ class TorchAttention:
     def launch(self, layouts, *arguments):
         *tensors, scale, self.sm_count = arguments
         tensors = [
-            tensor.as_strided(fields[:ndim], fields[4 : 4 + ndim])
+            torch.empty(fields[:ndim], device="meta")
+            if tensor is None
+            else tensor.as_strided(fields[:ndim], fields[4 : 4 + ndim])
             for tensor, (ndim, *fields) in zip(tensors, PACKED.iter_unpack(layouts), strict=True)
         ]
         self.given = given = dict(zip(self.interface.tensors, tensors, strict=True))

@@ -64,7 +64,8 @@ def test_module_runs_without_the_runtime(arch, tmp_path):
 
 
 @pytest.mark.parametrize("keys", [100, 4096])
-def test_decode_waits_for_the_call_that_writes_its_queries(keys, arch):
+@pytest.mark.parametrize("splits", [1, 16])
+def test_decode_waits_for_the_call_that_writes_its_queries(keys, splits, arch):
     """Decode's kernels start before their predecessors end. In a graph no launch gap hides a missing wait."""
     kernel = fmhagen.load({"sm_90a": "llama3_decode", "sm_100a": "llama3_paged_decode_sm100"}[arch])
     first, (k, v) = random(2, 1, 8, 128), 4 * random(2, 2, 4096, 2, 128)
@@ -74,7 +75,7 @@ def test_decode_waits_for_the_call_that_writes_its_queries(keys, arch):
     def chain(between_calls):
         queries = [first.clone()]
         for _ in range(8):
-            queries.append(kernel(queries[-1], k, v, seqlens_k=lengths, page_table=table))
+            queries.append(kernel(queries[-1], k, v, seqlens_k=lengths, page_table=table, num_splits=splits))
             between_calls()
         return queries[1:]
 

@@ -118,6 +118,13 @@ def test_shapes_of_a_ragged_decode_call():
     assert shapes["splits"] == (3, 5, 4, 24)
 
 
+def test_one_split_takes_no_scratch_memory():
+    fake = TorchAttention(**EVERYTHING)
+    for count in (1, 2):
+        fake.kernel()(**PAGED_CALL | {"num_splits": count})
+    assert [(len(given["splits"]), given["splits"].is_meta) for given in fake.launches] == [(1, True), (2, False)]
+
+
 def test_ragged_partials_merge():
     kernel = TorchAttention(**taking(*VARLEN, results=("row_max", "row_sum"))).kernel()
     part = kernel(Q[0], K[0], V[0], cu_seqlens_q=integers(0, 2, 5), cu_seqlens_k=integers(0, 4, 7))
@@ -132,7 +139,7 @@ def test_ragged_partials_merge():
         (1, 32768, Mask(), 16),  # 128 tiles fill one wave
         (32, 8192, Mask(), 1),  # 256 tiles fill two
         (8, 8192, Mask(), 2),
-        (1, 200, Mask(), 1),  # too few keys to share
+        (1, 512, Mask(), 1),  # too few keys to pay for combining
         (1, 32768, Mask(left=1023, right=0), 4),  # the window holds eight tiles
     ],
 )

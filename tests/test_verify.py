@@ -200,6 +200,11 @@ class OverrunsAWorkspace(WritesPastTheEnd):
     victim = "splits"
 
 
+class CombinesWrongly(TorchAttention):
+    def normalize(self, out, row_sum):
+        return super().normalize(out, row_sum) * (1 if self.given["splits"].is_meta else 1.1)
+
+
 class Crashes(TorchAttention):
     def store(self, *results):
         raise RuntimeError("warp 3 is stuck")
@@ -222,6 +227,7 @@ class Crashes(TorchAttention):
         (MasksBeforeScaling(mask=CAUSAL), "scale", "scale 0.0"),
         (RoundsTheMaximum(), "scale_extreme", "scale 1e+30"),
         (InterleavesHeads(), "grouped_heads", "heads 9/3"),
+        (CombinesWrongly(**taking(decode=True)), "views", "num_splits 2: out has relative error"),
         (ReadsPastTheEnd(), "garbage_past_the_end", "NaN"),
         (WrapsOffsetsAt31Bits(), "large_offsets", "large stride in dimension 0"),
         (OneTilePerCta(), "many_tiles", "ctas 2"),

@@ -32,17 +32,29 @@ def add_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32
     return maximum, row_sum * shrink + exp2(sink * LOG2_E - maximum), shrink
 
 
-def unpack_splits(splits: cute.Tensor, head_dim: int) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+def row_at(tensor: cute.Tensor, place: Place) -> cute.Tensor:
+    return tensor[place.batch, place.token, place.head, None]
+
+
+class Splits(NamedTuple):
+    """What each split has summed. Split i of batch b is at i * batches + b."""
+
+    mO: cute.Tensor
+    mMax: cute.Tensor
+    mSum: cute.Tensor
+
+
+def unpack_splits(splits: cute.Tensor, head_dim: int) -> Splits:
     """Each row holds O, then its maximum and its sum, so that a call has one tensor to allocate."""
     outs = cute.make_tensor(splits.iterator, cute.make_layout((*splits.shape[:3], head_dim), stride=splits.stride))
-    return outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1]
+    return Splits(outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1])
 
 
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32
 ) -> tuple[cute.TensorSSA, Float32, Float32]:
-    """Four columns of a row, its maximum and its sum, over all splits. Split i of batch b is at i * batches + b."""
+    """Four columns of a row, its maximum and its sum, over all splits."""
     out, row_max, row_sum = cute.full(4, 0.0, Float32), Float32(NO_MAXIMUM), Float32(0.0)
     for first in cutlass.range(place.batch, outs.shape[0], 8 * batches, unroll=1):
         # Eight at a time, so that their loads are in flight together. Those past the last weigh nothing.

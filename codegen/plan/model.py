@@ -55,7 +55,7 @@ class Attention:
 
     @property
     def float_output(self) -> bool:
-        """Whether the main kernel writes O as it is, in fp32, with its row maxima and sums."""
+        """Whether the main kernel may write O as it is, in fp32, with its row maxima and sums."""
         return self.decode or not self.normalize
 
     @property

@@ -82,6 +82,8 @@ class Trial:
 
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> torch.Tensor:
         """Run the kernel, judge the result, and return the normalized output."""
+        if self.interface.decode and options.get("num_splits") is None:
+            self._check_split(inputs, note, arguments, options)
         settings = [f"{name} {value}" for name, value in options.items() if value is not None]
         label = ", ".join(filter(None, [str(inputs), note, *settings]))
         result = self.call(arguments or self.lay_out(inputs), **options)
@@ -133,6 +135,14 @@ class Trial:
             named = set(words) <= set(re.findall(r"\w+", str(error)))
             self.require(named, f"the error for {what} does not name {' and '.join(words)}: {error}")
             self.require(len(self.launches) == launches, f"{what} got as far as a launch")
+
+    def _check_split(self, inputs: Inputs, note: str, arguments: Arguments | None, options: dict[str, Any]) -> None:
+        """Rows leave another way when the keys are split, which by default a small case's are not."""
+        held, self._guarded = self._guarded, []  # the case's own tensors must last, and the next check guards them
+        self.check(inputs, note, arguments, **options | {"num_splits": 2})
+        self._guarded = held
+        if arguments and "out" in arguments:
+            arguments["out"].fill_(math.nan)
 
     def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.poisoned(shape, dtype).as_strided(shape, strides)
