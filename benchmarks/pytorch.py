@@ -56,6 +56,9 @@ def host() -> None:
         print(f"{seq_q} queries, {seq_k} keys")
         for name, seconds in host_seconds(_host_calls(q, k, v, kernel)).items():
             print(f"  {name:<30} {seconds * 1e6:5.1f} us")
+    caches = iter([(k[:, :n], v[:, :n]) for n in range(4096, 8192)])
+    (seconds,) = host_seconds({"": lambda: fmhagen.attention(q, *next(caches))}).values()
+    print(f"attention, on a length that it has not seen: {seconds * 1e6:.0f} us")
 
 
 def _host_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: Kernel) -> dict[str, Callable[[], object]]:

@@ -85,9 +85,9 @@ def _label(name: str) -> str:
 
 
 def _dtype(interface: Interface, name: str) -> torch.dtype:
-    if name in interface.per_head or (name == "out" and not interface.normalized):
-        return torch.float32
-    return DTYPES[interface.dtype] if name in OPERANDS else torch.int32
+    if name in OPERANDS:
+        return torch.float32 if name == "out" and not interface.normalized else DTYPES[interface.dtype]
+    return torch.float32 if name in interface.per_head else torch.int32
 
 
 def _check_names(interface: Interface, given: Tensors) -> None:

@@ -33,8 +33,8 @@ class Layout(NamedTuple):
 
 
 def pack(layouts: Iterable[Layout]) -> bytes:
-    def fields(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    packed = b""
+    for shape, strides in layouts:
         padding = (0,) * (4 - len(shape))
-        return (len(shape), *shape, *padding, *strides, *padding)
-
-    return b"".join(PACKED.pack(*fields(*layout)) for layout in layouts)
+        packed += PACKED.pack(len(shape), *shape, *padding, *strides, *padding)
+    return packed

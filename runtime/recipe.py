@@ -1,5 +1,6 @@
 """All that can be worked out about a call from the types, shapes and strides of its tensors."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +19,14 @@ class Allocation(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    @classmethod
-    def of(cls, dtype: torch.dtype, *shape: int) -> Self:
-        return cls(*Layout.contiguous(*shape), dtype)
-
     @property
     def layout(self) -> Layout:
         return Layout(self.shape, self.strides)
+
+
+@functools.lru_cache(maxsize=256)  # a growing cache makes a new recipe at each step, with the same results
+def _new(dtype: torch.dtype, *shape: int) -> Allocation:
+    return Allocation(*Layout.contiguous(*shape), dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +60,8 @@ def recipe_for(
     """`given` has passed the checks, and `names` is the order in which later calls will pass such tensors."""
     q, inputs = given["q"], interface.inputs
     *leading, seq_q, heads, _ = q.shape
-    out = Allocation.of(q.dtype if interface.normalized else torch.float32, *q.shape[:-1], interface.head_dim_v)
-    statistics = [Allocation.of(torch.float32, *leading, heads, seq_q)] * len(interface.statistics)
+    out = _new(q.dtype if interface.normalized else torch.float32, *q.shape[:-1], interface.head_dim_v)
+    statistics = [_new(torch.float32, *leading, heads, seq_q)] * len(interface.statistics)
     launches = checks.sequence_count(given) > 0 and all(given[name].numel() for name in inputs)
     splits = (num_splits or _splits(interface, given, sm_count)) if interface.decode and launches else None
     workspaces = _workspaces(interface, given, splits) if launches else []
@@ -94,12 +96,12 @@ def _in_place(name: str, tensor: torch.Tensor) -> Layout | None:
 
 
 def _workspaces(interface: Interface, given: checks.Tensors, splits: int | None) -> list[Allocation]:
-    order = [Allocation.of(torch.int32, checks.sequence_count(given) + 1, 2)] if interface.varlen else []
+    order = [_new(torch.int32, checks.sequence_count(given) + 1, 2)] if interface.varlen else []
     if splits is None:
         return order
     q = given["q"]
     parts = splits * (1 if interface.varlen else q.shape[0])
-    return [*order, Allocation.of(torch.float32, parts, *q.shape[-3:-1], interface.split_width)]
+    return [*order, _new(torch.float32, parts, *q.shape[-3:-1], interface.split_width)]
 
 
 def _splits(interface: Interface, given: checks.Tensors, sm_count: int) -> int:

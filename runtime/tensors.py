@@ -33,13 +33,16 @@ def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -
 
 def tma_layout(tensor: torch.Tensor) -> Layout | None:
     """Four dimensions in which TMA can address the tensor where it is, if it can."""
-    shape, (*outer, column) = operand_layout(tensor)
+    layout = operand_layout(tensor)
+    batch, seq, head, column = layout.strides
     if column != 1 or tensor.data_ptr() % TMA_ALIGNMENT:
         return None
     unit = TMA_ALIGNMENT // tensor.itemsize
+    if not (batch | seq | head) % unit:
+        return layout
     # Torch leaves any number as the stride of a dimension of size 1. It is never stepped along, but TMA checks it.
-    outer = [0 if size == 1 and stride % unit else stride for size, stride in zip(shape, outer, strict=False)]
-    return None if any(stride % unit for stride in outer) else Layout(shape, (*outer, 1))
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(*layout, strict=True))[:3]
+    return None if any(stride % unit for stride in strides) else Layout(layout.shape, (*strides, 1))
 
 
 def operand_layout(tensor: torch.Tensor) -> Layout:
