@@ -179,7 +179,9 @@ def test_with_a_bundle_the_record_names_the_dsl_that_compiled_it(verify):
         "seconds": 0,
         "toolchain": {"dsl": "4.9.7", "cuda": "13.0", "machine": ""},
     }
-    Path("manifest.json").write_text(json.dumps({"format": 1, "kernels": {target_of("specs/a.yaml").key: entry}}))
+    Path("manifest.json").write_text(
+        json.dumps({"format": 1, "specs": {}, "kernels": {target_of("specs/a.yaml").key: entry}})
+    )
     verify("specs/a.yaml", "--bundle", ".")
     assert json.loads(Path("generated/verified/a.native.json").read_text())["dsl"] == "4.9.7"
 
