@@ -11,7 +11,7 @@ import yaml
 from torch import Tensor
 
 from fmhagen.codegen.document import Document, parse_document
-from fmhagen.runtime.checks import check_dense
+from fmhagen.runtime.checks import check_dense, check_parameters
 from fmhagen.runtime.tensors import DTYPES
 
 Window = int | Sequence[int | None] | None
@@ -187,8 +187,8 @@ def _name_the_fault(operands: Mapping[str, Tensor], cu_seqlens_q: object, parame
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be (batch, seq, heads, dim)") from None
     if not isinstance(cu_seqlens_q, Tensor | None):
         raise TypeError(f"cu_seqlens_q must be a torch.Tensor, not {type(cu_seqlens_q).__name__}") from None
-    if not isinstance(parameters, Mapping | None):
-        raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}") from None
+    if parameters is not None:
+        check_parameters(parameters)
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

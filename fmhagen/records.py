@@ -3,7 +3,6 @@
 Each outcome has a file of its own, so that records made on other machines or branches merge by copying.
 """
 
-import os
 import sysconfig
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ from typing import Literal
 import pydantic
 
 from fmhagen.codegen.build import module_path, write
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.bundle import bundle_in_use
 from fmhagen.runtime.compiler import dsl_version, installed_dsl
 from fmhagen.runtime.module import Record, digest_of
 from fmhagen.runtime.target import Target
@@ -36,8 +35,8 @@ def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bo
         return "not recorded: the module belongs to an installed package"
     if not module.is_file() or digest_of(module.read_text("utf-8", "replace")) != target.module.digest:
         return f"not recorded: {module} is missing or stale; run `fmhagen build` first"
-    folder = bundle or os.environ.get("FMHAGEN_BUNDLE")
-    dsl = Bundle(Path(folder)).entries()[target.key].toolchain.dsl if folder else dsl_version()
+    in_use = bundle_in_use(bundle)
+    dsl = in_use.entries()[target.key].toolchain.dsl if in_use else dsl_version()
     record = Verification(format=1, module=target.module.digest, dsl=dsl, gpu=gpu, passed=passed)
     path = record_path(module, target.emulator is not None)
     try:

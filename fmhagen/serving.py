@@ -13,9 +13,9 @@ from pathlib import Path
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.document import Document
 from fmhagen.codegen.render import render
+from fmhagen.runtime.bundle import bundle_in_use
 from fmhagen.runtime.cache import private_root
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.loader import bundle_in_use
 from fmhagen.runtime.module import Module, Origin
 from fmhagen.sources import origin_of
 

@@ -207,6 +207,11 @@ class Bundle:
         incoming.replace(path)
 
 
+def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
+    folder = folder or os.environ.get("FMHAGEN_BUNDLE")
+    return Bundle(Path(folder)) if folder else None
+
+
 def _absence(target: Target, entries: dict[str, Entry]) -> str:
     """Why a bundle has nothing under the target's key."""
     archs = {entry.arch for entry in entries.values()}

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
+from fmhagen.runtime.layout import Layout
 from fmhagen.runtime.module import PARAMETER, Interface
-from fmhagen.runtime.tensors import DTYPES, steps
+from fmhagen.runtime.tensors import DTYPES
 
 OPERANDS = ("q", "k", "v", "out")
 MAX_SPLITS = 1024
@@ -44,7 +45,7 @@ def check_tensors(interface: Interface, given: Tensors) -> None:
 
 
 def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:
-    if v.numel() and (v.data_ptr() != k.data_ptr() or steps(v) != steps(k)):
+    if v.numel() and (v.data_ptr() != k.data_ptr() or Layout.of(v).steps() != Layout.of(k).steps()):
         raise ValueError(f"v must be k[..., :{v.shape[-1]}] or be left out, as this kernel reads V from K")
 
 
@@ -65,6 +66,11 @@ def check_dense(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}") from None
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ValueError(f"{name} is a sparse or nested tensor, and must be a dense one") from None
+
+
+def check_parameters(parameters: object) -> None:
+    if not isinstance(parameters, Mapping):
+        raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}") from None
 
 
 def checked_scale(scale: float) -> float:

@@ -99,8 +99,7 @@ class Kernel:
 
 def append_parameters(passed: list[Any], parameters: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
     """Returns their names."""
-    if not isinstance(parameters, Mapping):
-        raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}")
+    checks.check_parameters(parameters)
     passed += parameters.values()
     return tuple(parameters)
 

@@ -23,6 +23,10 @@ class Layout(NamedTuple):
         sizes = [size or 1 for size in shape]
         return cls(shape, tuple(math.prod(sizes[after:]) for after in range(1, len(shape) + 1)))
 
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for those that are never stepped along."""
+        return tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+
     def batched(self) -> "Layout":
         """With a leading dimension of 1."""
         return Layout((1, *self.shape), (0, *self.strides))

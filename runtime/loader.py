@@ -9,7 +9,7 @@ from typing import cast
 
 import torch
 
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.runtime.bundle import Bundle, bundle_in_use
 from fmhagen.runtime.cache import cached_library
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.kernel import Kernel
@@ -34,11 +34,6 @@ def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, sp
     if target.emulator:
         launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
     return Kernel(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
-
-
-def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
-    folder = folder or os.environ.get("FMHAGEN_BUNDLE")
-    return Bundle(Path(folder)) if folder else None
 
 
 def arch_of(device: torch.device) -> str:

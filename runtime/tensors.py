@@ -41,7 +41,7 @@ def tma_layout(tensor: torch.Tensor) -> Layout | None:
     if not (batch | seq | head) % unit:
         return layout
     # Torch leaves any number as the stride of a dimension of size 1. It is never stepped along, but TMA checks it.
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(*layout, strict=True))[:3]
+    strides = layout.steps()[:3]
     return None if any(stride % unit for stride in strides) else Layout(layout.shape, (*strides, 1))
 
 
@@ -49,11 +49,6 @@ def operand_layout(tensor: torch.Tensor) -> Layout:
     """Packed sequences get a batch of 1."""
     layout = Layout.of(tensor)
     return layout if tensor.dim() == 4 else layout.batched()
-
-
-def steps(tensor: torch.Tensor) -> list[int]:
-    """The strides, with 0 for those that are never stepped along."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

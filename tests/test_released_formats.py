@@ -43,11 +43,23 @@ def launches(tmp_path, monkeypatch):
     functional.forget_kernels()
 
 
-@pytest.mark.parametrize("way", ["load", "attention"])
-def test_format_1_serves_its_spec_and_its_library_is_called_as_it_expects(way, launches, tmp_path):
+def inputs():
     q, k, v = (torch.zeros(shape, dtype=torch.bfloat16) for shape in [(2, 4, 64), (3, 16, 2, 64), (3, 16, 2, 64)])
     lengths = {"cu_seqlens_q": [0, 1, 2], "seqlens_k": [9, 9], "page_table": [[0], [1]]}
-    others = {"sinks": torch.zeros(4)} | {name: torch.tensor(values).int() for name, values in lengths.items()}
+    return q, k, v, {"sinks": torch.zeros(4)} | {name: torch.tensor(values).int() for name, values in lengths.items()}
+
+
+def test_format_1_takes_the_shape_of_one_split_and_no_memory(launches):
+    q, k, v, others = inputs()
+    with pytest.warns(UserWarning, match="another version of fmhagen"):
+        fmhagen.attention(q, k, v, causal=True, num_splits=1, return_lse=True, **others)
+    ((_, layouts, *_, splits, _, _),) = launches
+    assert (splits, struct.unpack("9q", layouts[-72:])) == (None, (4, 1, 2, 4, 72, 576, 288, 72, 1))
+
+
+@pytest.mark.parametrize("way", ["load", "attention"])
+def test_format_1_serves_its_spec_and_its_library_is_called_as_it_expects(way, launches, tmp_path):
+    q, k, v, others = inputs()
     options = others | {"scale": 0.5, "num_splits": 5, "return_lse": True}
     (tmp_path / "served.yaml").write_text(SPEC)
     with pytest.warns(UserWarning, match="another version of fmhagen"):

@@ -1,5 +1,6 @@
 """The verifier must pass attention that is right, and each case must catch the fault that it is there for."""
 
+import contextlib
 import math
 
 import pytest
@@ -257,9 +258,13 @@ def test_a_needless_copy_is_a_miss(monkeypatch):
 
 
 def test_a_missing_check_is_a_miss(monkeypatch):
+    class TakesAnyOut(TorchAttention):
+        def launch(self, *arguments):
+            with contextlib.suppress(AssertionError):  # the model's own refusal of what TMA cannot address
+                super().launch(*arguments)
+
     monkeypatch.setattr(tensors, "writable_layout", tensors.operand_layout)
-    monkeypatch.setattr(TorchAttention, "launch", lambda *arguments: None)
-    assert "was accepted" in "".join(run_case(TorchAttention().kernel(), "unaddressable_views").misses)
+    assert "was accepted" in run_case(TakesAnyOut().kernel(), "unaddressable_views").misses[0]
 
 
 def test_a_fault_under_one_schedule_is_laid_to_it():

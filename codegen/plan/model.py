@@ -54,14 +54,9 @@ class Attention:
         return self.varlen or self.cache != "dense"
 
     @property
-    def float_output(self) -> bool:
-        """Whether the main kernel may write O as it is, in fp32, with its row maxima and sums."""
-        return self.decode or not self.normalize
-
-    @property
     def tiled_output(self) -> bool:
         """Whether a tile of O is a box of a 16-bit tensor, which TMA can store."""
-        return not (self.float_output or self.varlen)
+        return self.normalize and not (self.decode or self.varlen)
 
     @property
     def padded_qk(self) -> int:
