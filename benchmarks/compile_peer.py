@@ -15,9 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.grid import FA4, FFPA, ROWS, Row
 from benchmarks.peers import read_index
-from fmhagen.runtime import trace
-from fmhagen.runtime.compiler import c_compiler
-from fmhagen.runtime.tensors import DTYPES
+from fmhagen.runtime.call.tensors import DTYPES
+from fmhagen.runtime.store import trace
+from fmhagen.runtime.store.compiler import c_compiler
 
 PACKAGES = {FA4: "flash-attn-4", FFPA: "ffpa-attn"}
 

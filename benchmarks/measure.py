@@ -14,11 +14,11 @@ from benchmarks.results import Measurement, Results, Timing
 from fmhagen.bench import timing
 from fmhagen.bench.workload import Attention, Workload, ours, sdpa, torch_backends
 from fmhagen.cli.compile import compile_all
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.loading.sources import target_of
+from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.kernel import Kernel
 from fmhagen.runtime.loader import load_target
-from fmhagen.sources import target_of
+from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.verify.inputs import Inputs
 
 GEMM_SIZE = 8192

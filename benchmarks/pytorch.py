@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhagen
-from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.call.kernel import Kernel
 
 TOKENS = 16384
 SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}  # the best found for head_dim 512
@@ -33,7 +33,7 @@ ATTENTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def load() -> None:
-    for module in ("tvm_ffi", "fmhagen.api", "fmhagen.functional"):
+    for module in ("tvm_ffi", "fmhagen.api.load", "fmhagen.api.functional"):
         importlib.import_module(module)
     q, k, v = _inputs(128)
     torch.cuda.synchronize()

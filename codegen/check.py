@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from .document import Document
-from .errors import Fix, Key, Problem, Refusal, report
-from .plan import make_plan
-from .plan.model import Plan
-from .spec import Spec
-from .wording import close_key, problems_of
+from .families import make_plan
+from .model.plan import Plan
+from .spec.document import Document
+from .spec.errors import Fix, Key, Problem, Refusal, report
+from .spec.schema import Spec
+from .spec.wording import close_key, problems_of
 
 Values = dict[str, Any]
 

@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fmhagen.api import load, register_transformers
-    from fmhagen.codegen.errors import SpecError
-    from fmhagen.functional import attention, spec_for
+    from fmhagen.api.functional import attention, spec_for
+    from fmhagen.api.load import load
+    from fmhagen.codegen.spec.errors import SpecError
+    from fmhagen.integrations.sdpa import scaled_dot_product_attention
+    from fmhagen.integrations.transformers import register_transformers
     from fmhagen.runtime.errors import KernelError
     from fmhagen.runtime.partial import Partial, merge
-    from fmhagen.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "KernelError",
@@ -27,13 +28,13 @@ __all__ = [
 _HOMES = {
     "KernelError": "fmhagen.runtime.errors",
     "Partial": "fmhagen.runtime.partial",
-    "SpecError": "fmhagen.codegen.errors",
-    "attention": "fmhagen.functional",
-    "load": "fmhagen.api",
+    "SpecError": "fmhagen.codegen.spec.errors",
+    "attention": "fmhagen.api.functional",
+    "load": "fmhagen.api.load",
     "merge": "fmhagen.runtime.partial",
-    "register_transformers": "fmhagen.api",
-    "scaled_dot_product_attention": "fmhagen.sdpa",
-    "spec_for": "fmhagen.functional",
+    "register_transformers": "fmhagen.integrations.transformers",
+    "scaled_dot_product_attention": "fmhagen.integrations.sdpa",
+    "spec_for": "fmhagen.api.functional",
 }
 
 if not TYPE_CHECKING:

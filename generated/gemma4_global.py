@@ -704,6 +704,117 @@ def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
 
 
+@cute.jit
+def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists: Boolean) -> None:
+    """Writes a 16-bit row. A quad trades pieces first, so that each thread stores 16 adjacent bytes."""
+    groups = cute.size(values) // 2  # of 8 columns
+    halves = cute.make_rmem_tensor((2, 4), target.element_type)
+    for first in cutlass.range_constexpr(0, groups, 4):
+        for i in cutlass.range_constexpr(min(4, groups - first)):
+            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+        quad_transpose(cute.recast_tensor(halves, Uint32))
+        group = first + quad_lane()
+        if exists & (group < groups):
+            aligned_piece(target, 8 * group, 8).store(halves.load().reshape(8))
+
+
+def quad_transpose(words: cute.Tensor) -> None:
+    """Word i of the quad's thread j becomes word j of thread i."""
+    for bit, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
+        upper = (quad_lane() & bit) != 0
+        for low, high in pairs:
+            received = cute.arch.shuffle_sync_bfly(Uint32(cutlass.select_(upper, words[low], words[high])), bit)
+            words[low] = Uint32(cutlass.select_(upper, received, words[low]))
+            words[high] = Uint32(cutlass.select_(upper, words[high], received))
+
+
+def thread_row(r: int) -> Int32:
+    """One of this thread's two rows among its warpgroup's 64."""
+    thread = warpgroup_thread()
+    return (thread >> 5) * 16 + ((thread & 31) >> 2) + 8 * r
+
+
+def quad_lane() -> Int32:
+    return cute.arch.thread_idx()[0] & 3
+
+
+def row_of(values: cute.Tensor, r: int) -> cute.Tensor:
+    """This thread's elements of one of its two rows, from left to right."""
+    return cute.make_tensor(values.iterator + 2 * r, cute.make_layout((2, cute.size(values) // 4), stride=(1, 4)))
+
+
+def columns_of(row: cute.Tensor) -> cute.TensorSSA:
+    """The columns of a row's elements in the quad's first thread. Each further thread's are two more."""
+    columns = cute.make_rmem_tensor(row.shape, Int32)
+    for i in range(cute.size(row)):
+        columns[i] = i // 2 * 8 + i % 2
+    return columns.load()
+
+
+def mask_from(row: cute.Tensor, end: Int32) -> None:
+    """Hides a row's columns from `end` on."""
+    row.store(cute.where(columns_of(row) < end - 2 * quad_lane(), row.load(), -Float32.inf))
+
+
+def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
+    for r in range(2):
+        row_of(values, r).store(row_of(values, r).load() * factors[r])
+
+
+def quad_reduce(value: Float32, merge: Callable[[Float32, Float32], Float32]) -> Float32:
+    value = merge(value, cute.arch.shuffle_sync_bfly(value, 1))
+    return merge(value, cute.arch.shuffle_sync_bfly(value, 2))
+
+
+class RowSoftmax(NamedTuple):
+    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores."""
+
+    maximum: cute.Tensor
+    total: cute.Tensor  # this thread's share of the sum
+
+    def reset(self) -> None:
+        self.maximum.fill(NO_MAXIMUM)
+        self.total.fill(0.0)
+
+    def raise_maximum(self, peaks: list[Float32]) -> list[Float32]:
+        """Takes in the `thread_peaks` of a tile, and returns the factors for everything summed before it."""
+        shrink = []
+        for r in range(2):
+            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(peaks[r], cute.arch.fmax))
+            shrink.append(exp2(self.maximum[r] - maximum))
+            self.maximum[r], self.total[r] = maximum, self.total[r] * shrink[r]
+        return shrink
+
+    def exponentiate(self, scores: cute.Tensor, scale: Float32, p: cute.Tensor) -> list[Float32]:
+        """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
+        exact = cute.make_rmem_tensor_like(scores)
+        for r in range(2):
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - self.maximum[r]))
+        narrow(exact, p)
+        return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
+
+    def add(self, sums: list[Float32]) -> None:
+        for r in range(2):
+            self.total[r] += sums[r]
+
+    def row_sum(self, r: int) -> Float32:
+        return quad_reduce(self.total[r], Float32.__add__)
+
+
+def row_softmax() -> RowSoftmax:
+    return RowSoftmax(cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
+
+
+def thread_peaks(scores: cute.Tensor, scale: Float32) -> list[Float32]:
+    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) * scale for r in range(2)]
+
+
+def peaks_outgrow(softmax: RowSoftmax, peaks: list[Float32], threshold: float) -> Boolean:
+    """Whether a score of this warp passes its row's maximum by more than `threshold`."""
+    excess = cute.arch.fmax(peaks[0] - softmax.maximum[0], peaks[1] - softmax.maximum[1])
+    return cute.arch.vote_any_sync(excess > threshold)
+
+
 def accumulator(columns: int) -> cute.Tensor:
     """A thread's part of a 64-row product."""
     return cute.make_rmem_tensor(columns // 2, Float32)
@@ -817,114 +928,3 @@ def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
 
 def sync_team(team: Int32) -> None:
     cute.arch.barrier(barrier_id=1 + team, number_of_threads=128)
-
-
-@cute.jit
-def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists: Boolean) -> None:
-    """Writes a 16-bit row. A quad trades pieces first, so that each thread stores 16 adjacent bytes."""
-    groups = cute.size(values) // 2  # of 8 columns
-    halves = cute.make_rmem_tensor((2, 4), target.element_type)
-    for first in cutlass.range_constexpr(0, groups, 4):
-        for i in cutlass.range_constexpr(min(4, groups - first)):
-            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
-        quad_transpose(cute.recast_tensor(halves, Uint32))
-        group = first + quad_lane()
-        if exists & (group < groups):
-            aligned_piece(target, 8 * group, 8).store(halves.load().reshape(8))
-
-
-def quad_transpose(words: cute.Tensor) -> None:
-    """Word i of the quad's thread j becomes word j of thread i."""
-    for bit, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
-        upper = (quad_lane() & bit) != 0
-        for low, high in pairs:
-            received = cute.arch.shuffle_sync_bfly(Uint32(cutlass.select_(upper, words[low], words[high])), bit)
-            words[low] = Uint32(cutlass.select_(upper, received, words[low]))
-            words[high] = Uint32(cutlass.select_(upper, words[high], received))
-
-
-def thread_row(r: int) -> Int32:
-    """One of this thread's two rows among its warpgroup's 64."""
-    thread = warpgroup_thread()
-    return (thread >> 5) * 16 + ((thread & 31) >> 2) + 8 * r
-
-
-def quad_lane() -> Int32:
-    return cute.arch.thread_idx()[0] & 3
-
-
-def row_of(values: cute.Tensor, r: int) -> cute.Tensor:
-    """This thread's elements of one of its two rows, from left to right."""
-    return cute.make_tensor(values.iterator + 2 * r, cute.make_layout((2, cute.size(values) // 4), stride=(1, 4)))
-
-
-def columns_of(row: cute.Tensor) -> cute.TensorSSA:
-    """The columns of a row's elements in the quad's first thread. Each further thread's are two more."""
-    columns = cute.make_rmem_tensor(row.shape, Int32)
-    for i in range(cute.size(row)):
-        columns[i] = i // 2 * 8 + i % 2
-    return columns.load()
-
-
-def mask_from(row: cute.Tensor, end: Int32) -> None:
-    """Hides a row's columns from `end` on."""
-    row.store(cute.where(columns_of(row) < end - 2 * quad_lane(), row.load(), -Float32.inf))
-
-
-def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
-    for r in range(2):
-        row_of(values, r).store(row_of(values, r).load() * factors[r])
-
-
-def quad_reduce(value: Float32, merge: Callable[[Float32, Float32], Float32]) -> Float32:
-    value = merge(value, cute.arch.shuffle_sync_bfly(value, 1))
-    return merge(value, cute.arch.shuffle_sync_bfly(value, 2))
-
-
-class RowSoftmax(NamedTuple):
-    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores."""
-
-    maximum: cute.Tensor
-    total: cute.Tensor  # this thread's share of the sum
-
-    def reset(self) -> None:
-        self.maximum.fill(NO_MAXIMUM)
-        self.total.fill(0.0)
-
-    def raise_maximum(self, peaks: list[Float32]) -> list[Float32]:
-        """Takes in the `thread_peaks` of a tile, and returns the factors for everything summed before it."""
-        shrink = []
-        for r in range(2):
-            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(peaks[r], cute.arch.fmax))
-            shrink.append(exp2(self.maximum[r] - maximum))
-            self.maximum[r], self.total[r] = maximum, self.total[r] * shrink[r]
-        return shrink
-
-    def exponentiate(self, scores: cute.Tensor, scale: Float32, p: cute.Tensor) -> list[Float32]:
-        """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
-        exact = cute.make_rmem_tensor_like(scores)
-        for r in range(2):
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - self.maximum[r]))
-        narrow(exact, p)
-        return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
-
-    def add(self, sums: list[Float32]) -> None:
-        for r in range(2):
-            self.total[r] += sums[r]
-
-    def row_sum(self, r: int) -> Float32:
-        return quad_reduce(self.total[r], Float32.__add__)
-
-
-def row_softmax() -> RowSoftmax:
-    return RowSoftmax(cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
-
-
-def thread_peaks(scores: cute.Tensor, scale: Float32) -> list[Float32]:
-    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) * scale for r in range(2)]
-
-
-def peaks_outgrow(softmax: RowSoftmax, peaks: list[Float32], threshold: float) -> Boolean:
-    """Whether a score of this warp passes its row's maximum by more than `threshold`."""
-    excess = cute.arch.fmax(peaks[0] - softmax.maximum[0], peaks[1] - softmax.maximum[1])
-    return cute.arch.vote_any_sync(excess > threshold)

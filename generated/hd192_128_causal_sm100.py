@@ -762,6 +762,125 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+
+
+def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
+
+
+def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
+    """A ring of tiles, as (row, column, slot)."""
+    tile = tile_layout(*shape[:2])
+    ring = cute.append(tile.outer, cute.make_layout(shape[2], stride=slot_bytes // 2))
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
+
+
+def transposed(tiles: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
+
+
+def rows_first(tensor: cute.Tensor) -> cute.Tensor:
+    """(batch, seq, head, dim) as (seq, dim, head, batch)."""
+    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
+
+
+def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
+
+
+def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
+    """Piece `index` of a row of an SMEM tile, when the row is cut into pieces of `length`."""
+    return cute.local_tile(tile, (1, length), (row, index))[0, None]
+
+
+class BlockStorer(NamedTuple):
+    """Stores a warp's 32 rows from SMEM. What lies past the tensor's last row or column is dropped."""
+
+    atom: cute.CopyAtom
+    tensor: cute.Tensor
+
+    def store(self, block: cute.Tensor, at: tuple[Int32, ...]) -> None:
+        """Starts the store to (row, column, head, batch), its row and column counted in blocks."""
+        gmem = cute.local_tile(self.tensor[None, None, at[2], at[3]], cute.product_each(block.shape), at[:2])
+        modes = cute.group_modes(block, 0, 2), cute.group_modes(gmem, 0, 2)
+        smem, gmem = cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *modes)
+        with cute.arch.elect_one():
+            cute.copy(self.atom, smem, gmem)
+            cute.arch.cp_async_bulk_commit_group()
+
+
+def block_storer(tensor: cute.Tensor, columns: int) -> BlockStorer:
+    operation, block = cpasync.CopyBulkTensorTileS2GOp(), tile_layout(32, columns)
+    return BlockStorer(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), block, (32, columns)))
+
+
+def wait_block_stores() -> None:
+    """Until this warp's stores have read their SMEM."""
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    cute.arch.sync_warp()
+
+
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
+def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
+    return cute.make_tensor(values.iterator + start, count)
+
+
+def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
+    result = cute.make_rmem_tensor(values.shape, dtype)
+    result.store(values.to(dtype))
+    return result
+
+
+def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
+    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
+
+
+def bits_below(n: Int32) -> Uint32:
+    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
+
+
+def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
+    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
+    for first in range(0, cute.size(scores), 32):
+        visible = bits_below(end - first) & ~bits_below(start - first)
+        for i in range(32):
+            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
+
+
+def row_peak(scores: cute.Tensor) -> Float32:
+    """Four chains, so that no instruction waits for the one before it."""
+    peaks = [scores[i] for i in range(4)]
+    for pair in range(2, cute.size(scores) // 2):
+        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
+    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
+
+
+def row_total(values: cute.Tensor) -> Float32:
+    sums = span(values, 0, 4).load()
+    for i in range(4, cute.size(values), 4):
+        sums = cute.arch.add_packed_f32x2(sums, span(values, i, 4).load())
+    low, high = cute.arch.add_packed_f32x2((sums[0], sums[1]), (sums[2], sums[3]))
+    return low + high
+
+
+def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
+    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
+    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
+
+
+def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
+    return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
+
+
 def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
     shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
     return cute.make_tiled_mma(
@@ -863,122 +982,3 @@ def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
     copy = row_copy(tcgen05.St32x32bOp, tile)
     thread = copy.get_slice(tile_row())
     cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
-
-
-def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
-    """Piece `index` of a row of an SMEM tile, when the row is cut into pieces of `length`."""
-    return cute.local_tile(tile, (1, length), (row, index))[0, None]
-
-
-class BlockStorer(NamedTuple):
-    """Stores a warp's 32 rows from SMEM. What lies past the tensor's last row or column is dropped."""
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-
-    def store(self, block: cute.Tensor, at: tuple[Int32, ...]) -> None:
-        """Starts the store to (row, column, head, batch), its row and column counted in blocks."""
-        gmem = cute.local_tile(self.tensor[None, None, at[2], at[3]], cute.product_each(block.shape), at[:2])
-        modes = cute.group_modes(block, 0, 2), cute.group_modes(gmem, 0, 2)
-        smem, gmem = cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *modes)
-        with cute.arch.elect_one():
-            cute.copy(self.atom, smem, gmem)
-            cute.arch.cp_async_bulk_commit_group()
-
-
-def block_storer(tensor: cute.Tensor, columns: int) -> BlockStorer:
-    operation, block = cpasync.CopyBulkTensorTileS2GOp(), tile_layout(32, columns)
-    return BlockStorer(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), block, (32, columns)))
-
-
-def wait_block_stores() -> None:
-    """Until this warp's stores have read their SMEM."""
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
-    cute.arch.sync_warp()
-
-
-def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
-    return cutlass.min(cutlass.max(value, low), high)
-
-
-def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
-    return cute.make_tensor(values.iterator + start, count)
-
-
-def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
-    result = cute.make_rmem_tensor(values.shape, dtype)
-    result.store(values.to(dtype))
-    return result
-
-
-def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
-    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
-
-
-def bits_below(n: Int32) -> Uint32:
-    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
-
-
-def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
-    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
-    for first in range(0, cute.size(scores), 32):
-        visible = bits_below(end - first) & ~bits_below(start - first)
-        for i in range(32):
-            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
-
-
-def row_peak(scores: cute.Tensor) -> Float32:
-    """Four chains, so that no instruction waits for the one before it."""
-    peaks = [scores[i] for i in range(4)]
-    for pair in range(2, cute.size(scores) // 2):
-        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
-    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
-
-
-def row_total(values: cute.Tensor) -> Float32:
-    sums = span(values, 0, 4).load()
-    for i in range(4, cute.size(values), 4):
-        sums = cute.arch.add_packed_f32x2(sums, span(values, i, 4).load())
-    low, high = cute.arch.add_packed_f32x2((sums[0], sums[1]), (sums[2], sums[3]))
-    return low + high
-
-
-def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
-    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
-    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
-
-
-def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
-    return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
-
-
-def block_layout(rows: int) -> cute.ComposedLayout:
-    """Rows of 64 16-bit values under the 128-byte swizzle."""
-    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
-
-
-def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile, one block of 64 columns after another."""
-    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
-
-
-def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
-    """A ring of tiles, as (row, column, slot)."""
-    tile = tile_layout(*shape[:2])
-    ring = cute.append(tile.outer, cute.make_layout(shape[2], stride=slot_bytes // 2))
-    return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
-
-
-def transposed(tiles: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
-
-
-def rows_first(tensor: cute.Tensor) -> cute.Tensor:
-    """(batch, seq, head, dim) as (seq, dim, head, batch)."""
-    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
-
-
-def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
-    channel.wait_empty(use)
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))

@@ -714,107 +714,36 @@ def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
 
 
-def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
-    shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    return cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    )
+def block_layout(rows: int) -> cute.ComposedLayout:
+    """Rows of 64 16-bit values under the 128-byte swizzle."""
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
 
 
-def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
-    return cute.make_tensor(start, mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2])).layout)
+def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
+    """A (rows, columns) tile, one block of 64 columns after another."""
+    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
 
 
-def a_in_tmem(mma: cute.TiledMma, start: cute.Pointer, depth: int) -> cute.Tensor:
-    layout = mma.make_fragment_A(mma.partition_shape_A((128, depth))).layout
-    return cute.make_tensor(cute.recast_ptr(start, dtype=mma.op.a_dtype), layout)
+def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
+    """A ring of tiles, as (row, column, slot)."""
+    tile = tile_layout(*shape[:2])
+    ring = cute.append(tile.outer, cute.make_layout(shape[2], stride=slot_bytes // 2))
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
 
 
-def a_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))[None, None, None, slot]
+def transposed(tiles: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
 
 
-def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))[None, None, None, slot]
+def rows_first(tensor: cute.Tensor) -> cute.Tensor:
+    """(batch, seq, head, dim) as (seq, dim, head, batch)."""
+    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
 
 
-@cute.jit
-def issue_gemm(
-    mma: cute.TiledMma,
-    c: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    start: Int32,
-    depth: cutlass.Constexpr[int],
-    add: Boolean,
-) -> None:
-    """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
-
-    B may hold just that part. Unrolled further, the loop would need more descriptors than there are uniform registers.
-    """
-    for i in cutlass.range(depth // 16, unroll=4):
-        k = Uint32(start) // 16 + Uint32(i)
-        atom = cute.make_mma_atom(mma.op)
-        atom.set(tcgen05.Field.ACCUMULATE, add | (k > 0))
-        cute.gemm(atom, c, a[None, None, k], b[None, None, k % cute.size(b, mode=[2])], c)
-
-
-def commit(barrier: cute.Pointer) -> None:
-    """One arrival, once every MMA issued so far has finished."""
+def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
+    channel.wait_empty(use)
     with cute.arch.elect_one():
-        tcgen05.commit(barrier)
-
-
-def fence_after_wait() -> None:
-    """Keeps the MMAs and TMEM accesses that follow from running ahead of the barrier waits before them."""
-    tcgen05_fence("after_thread_sync")
-
-
-def fence_before_signal() -> None:
-    """Keeps the TMEM accesses so far from falling behind the arrivals that follow."""
-    tcgen05_fence("before_thread_sync")
-
-
-def wait_tmem_loads() -> None:
-    cute.arch.fence_view_async_tmem_load()
-
-
-def wait_tmem_stores() -> None:
-    cute.arch.fence_view_async_tmem_store()
-
-
-def tile_row() -> Int32:
-    return cute.arch.thread_idx()[0] & 127
-
-
-def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
-    return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
-
-
-def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
-    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
-    columns = tcgen05.Repetition(min(tile.shape[1], 32))
-    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
-
-
-def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
-    """Starts to load this thread's row into registers."""
-    tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
-    copy = row_copy(tcgen05.Ld32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
-    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
-        cute.copy(copy, source[None, 0, i], target[None, 0, i])
-    return values
-
-
-def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
-    """Starts to store this thread's row. 16-bit values go two to a column."""
-    words = cute.recast_tensor(values, Float32)
-    tile = tmem_columns(start, cute.size(words))
-    copy = row_copy(tcgen05.St32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
+        cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
 
 
 def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
@@ -925,33 +854,104 @@ def exp2_by_polynomial(powers: cute.TensorSSA) -> cute.TensorSSA:
     return (shifted.bitcast(Int32) * 2**23 + cubic.bitcast(Int32)).bitcast(Float32)
 
 
-def block_layout(rows: int) -> cute.ComposedLayout:
-    """Rows of 64 16-bit values under the 128-byte swizzle."""
-    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, 64), stride=(64, 1)))
+def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
+    shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
+    return cute.make_tiled_mma(
+        tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
+    )
 
 
-def tile_layout(rows: int, columns: int) -> cute.ComposedLayout:
-    """A (rows, columns) tile, one block of 64 columns after another."""
-    return cute.tile_to_shape(block_layout(8), (rows, columns), order=(0, 1))
+def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
+    return cute.make_tensor(start, mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2])).layout)
 
 
-def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes: int) -> cute.Tensor:
-    """A ring of tiles, as (row, column, slot)."""
-    tile = tile_layout(*shape[:2])
-    ring = cute.append(tile.outer, cute.make_layout(shape[2], stride=slot_bytes // 2))
-    return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
+def a_in_tmem(mma: cute.TiledMma, start: cute.Pointer, depth: int) -> cute.Tensor:
+    layout = mma.make_fragment_A(mma.partition_shape_A((128, depth))).layout
+    return cute.make_tensor(cute.recast_ptr(start, dtype=mma.op.a_dtype), layout)
 
 
-def transposed(tiles: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
+def a_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
+    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))[None, None, None, slot]
 
 
-def rows_first(tensor: cute.Tensor) -> cute.Tensor:
-    """(batch, seq, head, dim) as (seq, dim, head, batch)."""
-    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
+def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
+    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))[None, None, None, slot]
 
 
-def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
-    channel.wait_empty(use)
+@cute.jit
+def issue_gemm(
+    mma: cute.TiledMma,
+    c: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    start: Int32,
+    depth: cutlass.Constexpr[int],
+    add: Boolean,
+) -> None:
+    """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
+
+    B may hold just that part. Unrolled further, the loop would need more descriptors than there are uniform registers.
+    """
+    for i in cutlass.range(depth // 16, unroll=4):
+        k = Uint32(start) // 16 + Uint32(i)
+        atom = cute.make_mma_atom(mma.op)
+        atom.set(tcgen05.Field.ACCUMULATE, add | (k > 0))
+        cute.gemm(atom, c, a[None, None, k], b[None, None, k % cute.size(b, mode=[2])], c)
+
+
+def commit(barrier: cute.Pointer) -> None:
+    """One arrival, once every MMA issued so far has finished."""
     with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
+        tcgen05.commit(barrier)
+
+
+def fence_after_wait() -> None:
+    """Keeps the MMAs and TMEM accesses that follow from running ahead of the barrier waits before them."""
+    tcgen05_fence("after_thread_sync")
+
+
+def fence_before_signal() -> None:
+    """Keeps the TMEM accesses so far from falling behind the arrivals that follow."""
+    tcgen05_fence("before_thread_sync")
+
+
+def wait_tmem_loads() -> None:
+    cute.arch.fence_view_async_tmem_load()
+
+
+def wait_tmem_stores() -> None:
+    cute.arch.fence_view_async_tmem_store()
+
+
+def tile_row() -> Int32:
+    return cute.arch.thread_idx()[0] & 127
+
+
+def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
+    return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
+
+
+def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
+    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
+    columns = tcgen05.Repetition(min(tile.shape[1], 32))
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
+
+
+def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
+    """Starts to load this thread's row into registers."""
+    tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
+    copy = row_copy(tcgen05.Ld32x32bOp, tile)
+    thread = copy.get_slice(tile_row())
+    source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
+    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
+        cute.copy(copy, source[None, 0, i], target[None, 0, i])
+    return values
+
+
+def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
+    """Starts to store this thread's row. 16-bit values go two to a column."""
+    words = cute.recast_tensor(values, Float32)
+    tile = tmem_columns(start, cute.size(words))
+    copy = row_copy(tcgen05.St32x32bOp, tile)
+    thread = copy.get_slice(tile_row())
+    cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))

@@ -9,11 +9,11 @@ from typing import cast
 
 import torch
 
-from fmhagen.runtime.bundle import Bundle, bundle_in_use
-from fmhagen.runtime.cache import cached_library
+from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.kernel import Kernel
-from fmhagen.runtime.target import Emulator, Target
+from fmhagen.runtime.store.bundle import Bundle, bundle_in_use
+from fmhagen.runtime.store.cache import cached_library
+from fmhagen.runtime.store.target import Emulator, Target
 
 _ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
 _SUPPORTED = "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Blackwell (B200)"

@@ -4,8 +4,8 @@ import pickle
 import filelock
 import pytest
 
-from fmhagen.runtime.compiler import compile_module
-from fmhagen.sources import module_of
+from fmhagen.loading.sources import module_of
+from fmhagen.runtime.store.compiler import compile_module
 
 
 def pytest_addoption(parser):

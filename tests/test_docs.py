@@ -3,21 +3,20 @@
 import itertools
 import re
 import statistics
-from pathlib import Path
 
 import pytest
 
 from benchmarks import report
 from benchmarks.grid import GRID
 from benchmarks.results import Results
-from fmhagen.codegen.build import plan_file
 from fmhagen.codegen.check import plan_document
-from fmhagen.codegen.document import parse_document
-from fmhagen.codegen.errors import SpecError
-from fmhagen.codegen.estimate import estimate
-from fmhagen.codegen.picture import svg
+from fmhagen.codegen.emit.build import plan_file
+from fmhagen.codegen.report.estimate import estimate
+from fmhagen.codegen.report.picture import svg
+from fmhagen.codegen.spec.document import parse_document
+from fmhagen.codegen.spec.errors import SpecError
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 RESULTS = ROOT / "benchmarks" / "h100.json"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import fmhagen
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 HALVES = ("codegen", "generated", "runtime", "specs")
 SPEC = "hd128_causal_sm90"
 
@@ -29,7 +29,7 @@ def imports_under(folder, but=None):
     """Every module that the folder's files import by an absolute name."""
     names = set()
     for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != but else ():
+        for node in ast.walk(ast.parse(path.read_text())) if but not in path.parts else ():
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:

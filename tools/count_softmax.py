@@ -13,8 +13,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from fmhagen.runtime.compiler import compile_module
-from fmhagen.sources import module_of
+from fmhagen.loading.sources import module_of
+from fmhagen.runtime.store.compiler import compile_module
 from tools import peer
 
 KERNELS = ("hd128_causal_sm100", "hd128_tmemp")

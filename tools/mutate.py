@@ -16,10 +16,10 @@ from pathlib import Path
 
 from fmhagen.cli.compile import compile_all
 from fmhagen.emulate import schedules_for, under
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.loading.sources import module_of, target_of
 from fmhagen.runtime.module import Module
-from fmhagen.runtime.target import Target
-from fmhagen.sources import module_of, target_of
+from fmhagen.runtime.store.bundle import Bundle
+from fmhagen.runtime.store.target import Target
 
 KERNELS = ("hd256_smemp", "hd128_tmemp")
 CASES = ("many_tiles", "growing_maximum")

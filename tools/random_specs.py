@@ -14,10 +14,10 @@ from typing import Any
 
 import yaml
 
-from fmhagen.codegen.errors import Refusal
-from fmhagen.codegen.plan import make_plan
-from fmhagen.codegen.plan.sm100 import Sm100Plan
-from fmhagen.codegen.spec import Spec
+from fmhagen.codegen.families import make_plan
+from fmhagen.codegen.families.sm100.planner import Sm100Plan
+from fmhagen.codegen.spec.errors import Refusal
+from fmhagen.codegen.spec.schema import Spec
 
 Values = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Self, cast
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.module import Interface, Mask
 from fmhagen.runtime.partial import Partial, merge
 from fmhagen.verify.inputs import Inputs, keywords, lay_out

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fmhagen.codegen.errors import SpecError
+from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.runtime.errors import KernelError
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`; its docstring is its help.

@@ -9,12 +9,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from fmhagen.cli import arguments
+from fmhagen.loading.sources import targets_of
 from fmhagen.runtime.errors import KernelError
-from fmhagen.sources import targets_of
 
 if TYPE_CHECKING:
     from fmhagen.bench.workload import Workload
-    from fmhagen.runtime.kernel import Kernel
+    from fmhagen.runtime.call.kernel import Kernel
 
 LENGTHS = (1024, 4096, 16384)
 

@@ -7,8 +7,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from fmhagen.codegen import build
-from fmhagen.codegen.errors import printable
+from fmhagen.codegen.emit import build
+from fmhagen.codegen.spec.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

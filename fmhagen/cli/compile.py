@@ -13,10 +13,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fmhagen.cli import arguments
-from fmhagen.runtime.bundle import Bundle, Entry
+from fmhagen.loading.sources import targets_of
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.target import Target
-from fmhagen.sources import targets_of
+from fmhagen.runtime.store.bundle import Bundle, Entry
+from fmhagen.runtime.store.target import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ For each kernel: the changes to its spec, resources and code, and whether this e
 
 import argparse
 
-from fmhagen import review
+from fmhagen.workbench import review
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

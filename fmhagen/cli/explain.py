@@ -6,11 +6,11 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from fmhagen import layouts
-from fmhagen.codegen import explain, picture
-from fmhagen.codegen.build import plan_file, write
-from fmhagen.codegen.errors import refuse_file
-from fmhagen.sources import path_of
+from fmhagen.codegen.emit.build import plan_file, write
+from fmhagen.codegen.report import explain, picture
+from fmhagen.codegen.spec.errors import refuse_file
+from fmhagen.loading.sources import path_of
+from fmhagen.workbench import layouts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ Save it as specs/schema.json, and start each spec with `# yaml-language-server: 
 import argparse
 import json
 
-from fmhagen.codegen.schema import json_schema
+from fmhagen.codegen.spec.json_schema import json_schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,14 +17,14 @@ from typing import Any
 import yaml
 
 from fmhagen.cli import arguments
-from fmhagen.codegen.build import write
 from fmhagen.codegen.check import plan_document, values_of
-from fmhagen.codegen.document import read_document
-from fmhagen.codegen.errors import printable, refuse_file
-from fmhagen.codegen.estimate import estimate
-from fmhagen.runtime.bundle import Bundle
+from fmhagen.codegen.emit.build import write
+from fmhagen.codegen.report.estimate import estimate
+from fmhagen.codegen.spec.document import read_document
+from fmhagen.codegen.spec.errors import printable, refuse_file
+from fmhagen.loading.sources import path_of
 from fmhagen.runtime.errors import KernelError
-from fmhagen.sources import path_of
+from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.tune import race
 from fmhagen.tune.candidates import Candidate, candidates
 from fmhagen.tune.worker import Worker

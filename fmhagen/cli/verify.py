@@ -10,14 +10,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fmhagen import records
 from fmhagen.cli import arguments
+from fmhagen.loading.sources import paths_of, target_of
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.target import Target
-from fmhagen.sources import paths_of, target_of
+from fmhagen.runtime.store.target import Target
+from fmhagen.workbench import records
 
 if TYPE_CHECKING:
-    from fmhagen.runtime.kernel import Kernel
+    from fmhagen.runtime.call.kernel import Kernel
 
 MISSES_SHOWN = 6  # for each case
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.check import Values, apply_fix, try_plan
-from fmhagen.codegen.errors import Fix, Key
-from fmhagen.codegen.estimate import estimate
-from fmhagen.codegen.plan.model import Plan
-from fmhagen.codegen.render import render
-from fmhagen.codegen.spec import Spec
+from fmhagen.codegen.emit.render import render
+from fmhagen.codegen.model.plan import Plan
+from fmhagen.codegen.report.estimate import estimate
+from fmhagen.codegen.spec.errors import Fix, Key
+from fmhagen.codegen.spec.schema import Spec
 from fmhagen.runtime.module import Module
-from fmhagen.runtime.target import Target
+from fmhagen.runtime.store.target import Target
 
 _STAGES = (2, 3, 4, 6, 8)
 

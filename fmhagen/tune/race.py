@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fmhagen.runtime.bundle import Bundle
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.tune.candidates import Candidate
 from fmhagen.tune.worker import Worker
 

@@ -8,10 +8,10 @@ import torch
 
 from fmhagen.bench import timing
 from fmhagen.bench.workload import Workload, ours
+from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.kernel import Kernel
 from fmhagen.runtime.loader import load_target, suitable_gpus
-from fmhagen.runtime.target import Target
+from fmhagen.runtime.store.target import Target
 from fmhagen.verify import PROTOCOL_CASES, verify
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fmhagen.emulate import Schedule, under
+from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.kernel import Kernel
 from fmhagen.verify.cases import CASES, cases_for
 from fmhagen.verify.trial import Trial
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import torch
 
+from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.module import PARAMETER, Interface
-from fmhagen.runtime.tensors import DTYPES
 
 Arguments = dict[str, torch.Tensor]
 """A kernel's tensors by the interface's names. Operands have four dimensions here even where they are packed."""

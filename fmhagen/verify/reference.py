@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fmhagen.codegen import score as grammar
+from fmhagen.codegen.spec import expressions
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.module import PARAMETER, Interface, Mask
 from fmhagen.verify.inputs import Inputs, integers, packed
@@ -87,16 +87,16 @@ def _adjusted(scores: torch.Tensor, inputs: Inputs, interface: Interface, where:
     parameters = {name.removeprefix(PARAMETER): t for name, t in inputs.per_head.items() if name != "sinks"}
     per_head = {name: values.view(-1, 1, 1) for name, values in (parameters | {"head": heads}).items()}
     try:
-        expression = grammar.parse(interface.score, parameters)
-    except grammar.ScoreError as error:
+        expression = expressions.parse(interface.score, parameters)
+    except expressions.ScoreError as error:
         raise KernelError(f"the module's score cannot be read: {error}") from None
     wide = torch.promote_types(scores.dtype, torch.float32)  # 16 bits cannot hold a position
     values = {"score": scores, "q_pos": where.q, "k_pos": where.k, **per_head}
     return _evaluate(expression, {name: t.to(wide) for name, t in values.items()}).to(scores.dtype).expand_as(scores)
 
 
-def _evaluate(expression: grammar.Expression, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    if isinstance(expression, grammar.Apply):
+def _evaluate(expression: expressions.Expression, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    if isinstance(expression, expressions.Apply):
         return _OPERATIONS[expression.operation](*(_evaluate(argument, values) for argument in expression.arguments))
     return values[expression] if isinstance(expression, str) else values["score"].new_full((), expression)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from fmhagen.runtime.kernel import Kernel
+from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.partial import Partial, merge
-from fmhagen.runtime.tensors import DTYPES
 from fmhagen.verify.inputs import Arguments, Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
 

@@ -1,0 +1,1 @@
+"""Blackwell: tcgen05, with accumulators in tensor memory."""

@@ -1,0 +1,1 @@
+"""Hopper: wgmma, with accumulators in registers."""

@@ -1,0 +1,1 @@
+"""Hopper up to head_dim 256."""

@@ -1,0 +1,204 @@
+"""Hopper up to head_dim 256: one load warp, and teams of one warpgroup that each attend 64 rows."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from ...model.allocator import MemoryMap, Request, check_fit, place, round_up
+from ...model.hardware import ELEMENT_BYTES, MMA_K, MMA_MAX_N, SMEM, SWIZZLE_ALIGN, SWIZZLE_COLUMNS, WARPGROUP_WARPS
+from ...model.plan import Attention, Plan
+from ...model.rules import choose, read_attention, rescale_threshold
+from ...model.warps import Channel, Party, Role, barrier_requests
+from ...spec.errors import Fix, Refusal
+from ...spec.schema import Spec
+from ..hopper.rules import TEAM_ROWS, cluster_size, refuse_blackwell_keys
+from ..sm90_wide.planner import plan_wide
+
+# Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
+REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
+BUSY_SPARE_REGISTERS = 48
+AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
+MAX_KV_STAGES = 16
+NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
+
+
+@dataclass(frozen=True)
+class Shape:
+    tile_q: int
+    tile_kv: int
+    q_source: str
+    p_source: str
+
+    @property
+    def teams(self) -> int:
+        return self.tile_q // TEAM_ROWS
+
+    @property
+    def registers(self) -> int:
+        return REGISTERS[self.teams][1]
+
+    def operand_registers(self, attention: Attention) -> int:
+        """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
+        q = round_up(attention.head_dim_qk, MMA_K) if self.q_source == "rmem" else 0
+        return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv + q) // 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sm90Plan(Plan):
+    family = "sm90"
+
+    @property
+    def teams(self) -> int:
+        return self.tile_q // TEAM_ROWS
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.teams > 1
+
+    @property
+    def depth_qk(self) -> int:
+        return round_up(self.attention.head_dim_qk, MMA_K)
+
+    @property
+    def padded_p(self) -> int:
+        return round_up(self.tile_kv, SWIZZLE_COLUMNS)
+
+    @property
+    def staged(self) -> bool:
+        """Whether O leaves through SMEM and TMA, and not straight from registers."""
+        return "o" in self.smem
+
+    @property
+    def prefetches_q(self) -> bool:
+        a = self.attention
+        return self.q_source == "smem" and not (a.ragged_keys or a.decode)
+
+    @property
+    def tiles_end_aligned(self) -> bool:
+        return self.attention.triangular and not self.attention.varlen and self.teams * self.cluster > 1
+
+    @property
+    def idle_steps(self) -> int:
+        """How many steps a team may sit out: those past its diagonal, as far as the ring reaches from its last V."""
+        a = self.attention
+        if a.mask.right is None or a.decode or self.teams == 1:
+            return 0
+        past_diagonal = -(-(self.cluster * self.tile_q - TEAM_ROWS) // self.tile_kv)
+        return min(past_diagonal, (self.channel("kv").stages - 2) // (1 if a.v_is_k else 2))
+
+
+def plan_sm90(spec: Spec) -> Plan:
+    attention = read_attention(spec)
+    refuse_blackwell_keys(spec)
+    if max(attention.head_dim_qk, attention.head_dim_v) > MMA_MAX_N:
+        return plan_wide(spec, attention)
+    shapes = _fitting_registers(spec, attention, _shapes(spec, attention))
+    # The first shape that leaves a ring deep enough to hide the loads, or else the first that fits at all.
+    plans = (_plan(spec, attention, shape, least) for least in (AMPLE_KV_STAGES, 2) for shape in shapes)
+    plan = next((plan for plan in plans if plan.smem.fits), None) or _plan(spec, attention, shapes[-1], 2)
+    check_fit(plan.smem, ("smem", "kv") if spec.smem.kv.stages else ("tiler",), "sm_90a", _smaller(spec, plan))
+    return plan
+
+
+def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
+    """The shapes that the spec leaves open, the fastest first: three teams hide each other's softmax best."""
+    where, mask = "on sm_90a", attention.mask
+    rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in REGISTERS], where)
+    if not spec.tiler.q:
+        rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
+    narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
+    keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
+    step = attention.page or MMA_K
+    if keys[0] % step or keys[0] > MMA_MAX_N:
+        message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
+        raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
+    q_sources = [spec.operands.q or "smem"]
+    p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
+    return [Shape(*shape) for shape in product(rows, keys, q_sources, p_sources) if shape[1] % step == 0]
+
+
+def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
+    """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can."""
+    busy = attention.adjusts_scores or attention.ragged_keys or attention.mask.left is not None
+    for spare in (BUSY_SPARE_REGISTERS if busy else SPARE_REGISTERS, SPARE_REGISTERS):
+        if fitting := [shape for shape in shapes if shape.operand_registers(attention) + spare <= shape.registers]:
+            return fitting
+    shape = shapes[-1]
+    raise Refusal(
+        ("tiler",) if spec.tiler.q or spec.tiler.kv else ("operands", "q"),
+        f"a thread needs {shape.operand_registers(attention) + SPARE_REGISTERS} registers for a "
+        f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers}",
+        fixes=[
+            Fix(("operands",), {"q": "smem"}),
+            *(Fix(("tiler",), {"kv": n}) for n in range(shape.tile_kv - MMA_K, 0, -MMA_K)),
+            *(Fix(("tiler",), {"q": n}) for n in range(shape.tile_q - TEAM_ROWS, 0, -TEAM_ROWS)),
+        ],
+    )
+
+
+def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> Sm90Plan:
+    """Spends SMEM on `least_stages`, then on staging O, then on more stages. The plan may not fit."""
+    given = spec.smem.kv.stages
+    if given and not 2 <= given <= MAX_KV_STAGES:
+        message = f"`smem.kv.stages` must be from 2 to {MAX_KV_STAGES}: a turn reads two slots"
+        raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": None})])
+    cluster, roles = cluster_size(spec, attention, wanted=1), _roles(shape)
+
+    def layout(stages: int, staged: bool) -> MemoryMap:
+        return place(SMEM, _requests(attention, shape, _channels(roles, shape, stages, cluster), staged))
+
+    least = given or least_stages
+    staged = attention.tiled_output and layout(least, True).fits
+    room = SMEM.capacity - (smallest := layout(least, staged)).used
+    stages = given or min(least + max(room, 0) // smallest["kv"].stride, MAX_KV_STAGES)
+    return Sm90Plan(
+        attention=attention,
+        tile_q=shape.tile_q,
+        tile_kv=shape.tile_kv,
+        tile_v=attention.head_dim_v,
+        q_source=shape.q_source,
+        p_source=shape.p_source,
+        rescale_threshold=rescale_threshold(spec),
+        cluster=cluster,
+        roles=roles,
+        channels=_channels(roles, shape, stages, cluster),
+        smem=layout(stages, staged),
+    )
+
+
+def _roles(shape: Shape) -> tuple[Role, Role]:
+    load = Role("load", 0, WARPGROUP_WARPS, REGISTERS[shape.teams][0], "TMA loads, by one warp")
+    job = "Q K', softmax, P V and the stores, 64 rows a team"
+    return load, Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, shape.registers, job)
+
+
+def _channels(roles: tuple[Role, Role], shape: Shape, stages: int, cluster: int) -> tuple[Channel, Channel]:
+    """Each team has a Q slot. A lone team has two, since no other's turn hides the load of its next Q."""
+    load, attend = roles
+    return (
+        Channel("q", max(shape.teams, 2), Party(load, "role"), Party(attend, "warp", teams=shape.teams)),
+        Channel("kv", stages, Party(load, "role"), Party(attend, "warp", ctas=cluster)),
+    )
+
+
+def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, Channel], staged: bool) -> list[Request]:
+    """The ring comes last, so that its depth moves nothing else."""
+    q, kv = channels
+    tiles = {"q": (TEAM_ROWS * attention.padded_qk, q.stages)}
+    if shape.p_source == "smem":
+        tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, SWIZZLE_COLUMNS), shape.teams
+    if staged:
+        tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
+    tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
+    return [
+        *barrier_requests(channels),
+        *(Request(name, size * ELEMENT_BYTES, ("smem", "kv"), n, SWIZZLE_ALIGN) for name, (size, n) in tiles.items()),
+    ]
+
+
+def _smaller(spec: Spec, plan: Plan) -> list[Fix]:
+    return [
+        *(Fix(("smem", "kv"), {"stages": n}) for n in range((spec.smem.kv.stages or 0) - 1, 1, -1)),
+        *(Fix(("tiler",), {"kv": n}) for n in range(plan.tile_kv - MMA_K, 0, -MMA_K)),
+        Fix(("operands",), {"p": "rmem"}),
+    ]

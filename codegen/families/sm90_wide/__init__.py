@@ -1,0 +1,1 @@
+"""Hopper at head_dim 512."""

@@ -1,0 +1,92 @@
+"""Hopper at head_dim 512: one warpgroup computes P for 64 rows, and two others hold half of O's columns each."""
+
+from dataclasses import dataclass
+
+from ...model.allocator import Request, allocate, place
+from ...model.hardware import ELEMENT_BYTES, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
+from ...model.plan import Attention, Plan
+from ...model.rules import choose, rescale_threshold
+from ...model.warps import Channel, Party, Role, barrier_requests
+from ...spec.errors import Fix, Refusal
+from ...spec.schema import Spec
+from ..hopper.rules import TEAM_ROWS, cluster_size
+
+HEAD_DIM_V = 512
+TILE_KV = 64  # Q passes through K's ring, so the two tiles have one shape
+P_STAGES = 2
+Q_HELD = 384  # columns of Q in registers: with S, all that the score role's budget holds
+
+LOAD = Role("load", 0, WARPGROUP_WARPS, 24, "TMA loads: Q and K by one warp, V by another")
+SCORE = Role("score", LOAD.end_warp, WARPGROUP_WARPS, 168, "Q K' and softmax")
+OUTPUT = Role("output", SCORE.end_warp, 2 * WARPGROUP_WARPS, 160, "P V and the stores, half of the columns a team")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sm90WidePlan(Plan):
+    family = "sm90_wide"
+    moves_registers = True
+
+    q_held: int
+
+    @property
+    def holds_p_back(self) -> bool:
+        """Where V is K, a held P keeps its K tile a step longer, which two slots cannot spare."""
+        return not self.attention.v_is_k or self.channel("k").stages > 2
+
+
+def plan_wide(spec: Spec, attention: Attention) -> Plan:
+    _check_fixed_choices(spec, attention)
+    cluster = cluster_size(spec, attention, wanted=2 if attention.triangular or attention.v_is_k else 1)
+    options = choose(("smem", "kv", "stages"), spec.smem.kv.stages, [3, 2], "at this head_dim")
+    stages = next((n for n in options if place(SMEM, _requests(attention, n, cluster)).fits), options[-1])
+    fixes = [Fix(("smem", "kv"), {"stages": 2})]
+    return Sm90WidePlan(
+        attention=attention,
+        tile_q=TEAM_ROWS,
+        tile_kv=TILE_KV,
+        tile_v=HEAD_DIM_V,
+        q_source="rmem",
+        p_source="smem",
+        rescale_threshold=rescale_threshold(spec),
+        cluster=cluster,
+        roles=(LOAD, SCORE, OUTPUT),
+        channels=_channels(attention, stages, cluster),
+        smem=allocate(SMEM, _requests(attention, stages, cluster), attention.arch, fixes=fixes),
+        q_held=Q_HELD,
+    )
+
+
+def _check_fixed_choices(spec: Spec, attention: Attention) -> None:
+    dims = attention.head_dim_qk, attention.head_dim_v
+    if dims == (576, HEAD_DIM_V) and not attention.v_is_k:
+        message = "head_dim 576/512 fits in SMEM only where V is K"
+        raise Refusal(("head_dim",), message, fixes=[Fix(("operands",), {"v": "k"})])
+    if dims not in ((512, HEAD_DIM_V), (576, HEAD_DIM_V)):
+        raise Refusal(("head_dim",), "past 256, sm_90a has head_dim 512 and {qk: 576, v: 512}")
+    where = "at this head_dim"
+    choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS], where)
+    choose(("tiler", "kv"), spec.tiler.kv, [TILE_KV], where)
+    choose(("operands", "q"), spec.operands.q, ["rmem"], where)
+    choose(("operands", "p"), spec.operands.p, ["smem"], where)
+
+
+def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel, ...]:
+    """`stages` counts whole tiles. Where V is not K, that is as many halves of K and as many of V."""
+    p = Channel("p", P_STAGES, Party(SCORE, "thread"), Party(OUTPUT, "warp"))
+    tma, output = Party(LOAD, "role"), Party(OUTPUT, "warp", ctas=cluster)
+    if attention.v_is_k:
+        return p, Channel("k", stages, tma, output)
+    return p, Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster)), Channel("v", stages, tma, output)
+
+
+def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
+    key, column = ("smem", "kv"), TEAM_ROWS * ELEMENT_BYTES
+    tile = column * attention.head_dim_qk
+    rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
+    return [
+        Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
+        *barrier_requests(_channels(attention, stages, cluster)),
+        Request("q", column * (attention.head_dim_qk - Q_HELD), key, align=SWIZZLE_ALIGN),
+        Request("p", column * TILE_KV, key, P_STAGES, SWIZZLE_ALIGN),
+        *(Request(name, size, key, stages, SWIZZLE_ALIGN) for name, size in rings.items()),
+    ]

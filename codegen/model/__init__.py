@@ -1,0 +1,1 @@
+"""What every family plans with: the attention, its arguments, the hardware, memory and warp roles."""

@@ -1,0 +1,71 @@
+"""Which unit of an SM bounds a KV step: its work over its peak rate. Waits and the ends of tiles are left out."""
+
+from dataclasses import dataclass
+
+from ..model.allocator import round_up
+from ..model.hardware import ELEMENT_BYTES, MMA_K, MMA_MAX_N
+from ..model.plan import Plan
+from ..spec.expressions import Apply, Expression
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one SM can do in a cycle."""
+
+    flops: int
+    mma_rows: int  # each MMA reads its K or V from SMEM afresh
+    dram_bytes: int  # its share of the card's bandwidth
+    exponentials: int = 16
+    smem_bytes: int = 128
+    l2_bytes: int = 64
+
+
+RATES = {"sm_90a": Rates(4096, 64, 14), "sm_100a": Rates(8192, 128, 28)}
+_SPECIAL_FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "/": 1, "tanh": 2}  # and their uses of the exp2 unit
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cycles: dict[str, int]  # by unit
+    useful_cycles: float  # of the tensor cores, less padding and the products that V's slices repeat
+
+    @property
+    def bounds(self) -> list[str]:
+        """The busiest unit, and any that ties with it."""
+        return [unit for unit, cycles in self.cycles.items() if cycles == max(self.cycles.values())]
+
+    @property
+    def share_of_peak(self) -> float:
+        return self.useful_cycles / max(self.cycles.values())
+
+
+def estimate(plan: Plan) -> Estimate:
+    a, rates, scores = plan.attention, RATES[plan.attention.arch], plan.tile_q * plan.tile_kv
+    loaded = ELEMENT_BYTES * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
+    special = 1 - plan.polynomial_exp2 + _SPECIAL_FUNCTIONS["tanh"] * bool(a.softcap) + _special_functions(a.score)
+    cycles = {
+        "tensor cores": 2 * scores * (round_up(a.head_dim_qk, MMA_K) + plan.tile_v) / rates.flops,
+        "exponentials": scores * special / rates.exponentials,
+        "SMEM": (loaded + _operand_bytes(plan, rates)) / rates.smem_bytes,
+        "L2": loaded / plan.cluster / rates.l2_bytes,
+    }
+    if a.decode:  # no other CTA has brought these keys into L2
+        cycles["DRAM"] = loaded / rates.dram_bytes
+    slices = -(-a.head_dim_v // plan.tile_v)
+    useful = 2 * scores * (a.head_dim_qk + a.head_dim_v) / slices / rates.flops
+    return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
+
+
+def _operand_bytes(plan: Plan, rates: Rates) -> int:
+    """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
+    head_dim = plan.attention.head_dim_qk
+    kv = -(-plan.tile_q // rates.mma_rows) * plan.tile_kv * (head_dim + plan.tile_v)
+    q = plan.tile_q * head_dim * (plan.q_source == "smem")
+    p = plan.tile_q * plan.tile_kv * (1 + -(-plan.tile_v // MMA_MAX_N)) * (plan.p_source == "smem")
+    return ELEMENT_BYTES * (kv + q + p)
+
+
+def _special_functions(score: Expression | None) -> int:
+    if not isinstance(score, Apply):
+        return 0
+    return _SPECIAL_FUNCTIONS.get(score.operation, 0) + sum(map(_special_functions, score.arguments))

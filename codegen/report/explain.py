@@ -1,0 +1,169 @@
+"""A plan for people (`explain`, and each module's docstring) and for programs (`explain --json`)."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..model.allocator import MemoryMap, Region
+from ..model.plan import Attention, Plan
+from ..model.warps import Role
+from ..spec import expressions
+from .estimate import estimate
+
+
+def describe(plan: Plan) -> str:
+    sections = [title(plan.attention), _choices(plan), _roles(plan), _channels(plan)]
+    return "\n\n".join([*sections, *(_memory(plan, layout) for layout in (plan.tmem, plan.smem) if layout)])
+
+
+def resources(module: str) -> dict[str, str]:
+    """What `describe` wrote into a module's docstring, by name. SMEM addresses only follow from the sizes."""
+    found: dict[str, str] = {}
+    for section in module.partition('"""')[2].partition('"""')[0].split("\n\n")[1:]:
+        heading, *rows = section.split("\n")
+        name, _, summary = heading.partition(": ")
+        found |= {name: summary} if summary else {}
+        for cells in (re.split(r"\s{2,}", row.strip()) for row in rows):
+            match name.partition(" ")[0], cells:
+                case "Choices", [choice, value]:
+                    found[choice] = value
+                case "Warps", [warps, role, registers, *_]:
+                    found[f"{role} role"] = f"warps {warps}, {registers}"
+                case "Channels", [channel, _, slots]:
+                    found[f"{channel} channel"] = slots
+                case "SMEM" | "TMEM" as memory, [region, span, size] if not region.endswith("barriers"):
+                    found[f"{region} in {memory}"] = f"{size} at {span}" if memory == "TMEM" else size
+    return found
+
+
+def describe_step(plan: Plan) -> str:
+    rows = [[unit, f"{cycles} cycles"] for unit, cycles in estimate(plan).cycles.items()]
+    return _table(bound(plan), rows)
+
+
+def bound(plan: Plan) -> str:
+    step = estimate(plan)
+    units = " and ".join(step.bounds)
+    return f"Estimate: a KV step is bound by {units}, at {step.share_of_peak:.0%} of the tensor cores' peak"
+
+
+def as_json(plan: Plan) -> dict[str, object]:
+    attention, step = plan.attention, estimate(plan)
+    return {
+        "arch": attention.arch,
+        "dtype": attention.dtype,
+        "head_dim": {"qk": attention.head_dim_qk, "v": attention.head_dim_v},
+        "mask": attention.mask.model_dump(),
+        "batch": "varlen" if attention.varlen else "dense",
+        "cache": attention.cache,
+        "decode": attention.decode,
+        "tiler": {"q": plan.tile_q, "kv": plan.tile_kv, "v": plan.tile_v, "page": attention.page},
+        "operands": {"q": plan.q_source, "p": plan.p_source, "v": "k" if attention.v_is_k else None},
+        "softmax": {
+            "normalize": attention.normalize,
+            "lse": attention.lse,
+            "rescale_threshold": plan.rescale_threshold,
+            "polynomial_exp2": plan.polynomial_exp2,
+            "sink": attention.sink,
+            "softcap": attention.softcap,
+            "score": None if attention.score is None else expressions.source(attention.score),
+            "parameters": list(attention.parameters),
+        },
+        "schedule": {"cluster": plan.cluster},
+        "roles": [asdict(role) for role in plan.roles],
+        "channels": [
+            {"name": c.name, "stages": c.stages, "from": c.producer.role.name, "to": c.consumer.role.name}
+            for c in plan.channels
+        ],
+        "tmem": {
+            "columns_used": plan.tmem.used if plan.tmem else 0,
+            "columns_allocated": plan.tmem_allocated,
+            "regions": _regions_json(plan.tmem) if plan.tmem else [],
+        },
+        "smem": {"bytes": plan.smem.used, "regions": _regions_json(plan.smem)},
+        "estimate": {"cycles": step.cycles, "bounds": step.bounds, "share_of_peak": round(step.share_of_peak, 3)},
+    }
+
+
+def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
+    return [asdict(region) | {"end": region.end} for region in layout.regions]
+
+
+def title(attention: Attention) -> str:
+    qk, v = attention.head_dim_qk, attention.head_dim_v
+    parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
+    features = {
+        "V read from K": attention.v_is_k,
+        "sinks": attention.sink,
+        f"softcap {attention.softcap}": attention.softcap,
+        "a custom score": attention.score is not None,
+        "a ragged batch": attention.varlen,
+        f"a {attention.cache} cache": attention.cache != "dense",
+        "unnormalized": not attention.normalize,
+    }
+    parts += [name for name, present in features.items() if present]
+    return textwrap.fill(
+        f"Attention {'decode' if attention.decode else 'forward'} for {attention.arch}: {', '.join(parts)}.", 116
+    )
+
+
+def _mask(attention: Attention) -> str:
+    mask = attention.mask
+    if not attention.masked:
+        return "no mask"
+    sides = " and ".join(f"{n} {side}" for side, n in (("left", mask.left), ("right", mask.right)) if n is not None)
+    return f"{'causal' if (mask.left, mask.right) == (None, 0) else f'window of {sides}'} ({mask.align})"
+
+
+def _choices(plan: Plan) -> str:
+    rows = [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"]]
+    if plan.tile_v < plan.attention.head_dim_v:
+        rows.append(["V", f"in slices of {plan.tile_v} columns"])
+    rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
+    grown = f"when scores outgrow the row's maximum by 2^{plan.rescale_threshold:g}"
+    rows.append(["rescale", grown if plan.rescale_threshold else "whenever a row's maximum grows"])
+    if plan.polynomial_exp2:
+        rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
+    if plan.cluster > 1:
+        rows.append(["cluster", f"{plan.cluster} CTAs share each K and V load"])
+    return _table("Choices", rows)
+
+
+def _roles(plan: Plan) -> str:
+    return _table("Warps", [[warp_range(r), r.name, f"{r.registers} registers", r.job] for r in plan.roles])
+
+
+def warp_range(role: Role) -> str:
+    return f"{role.first_warp}-{role.end_warp - 1}" if role.warps > 1 else str(role.first_warp)
+
+
+def _channels(plan: Plan) -> str:
+    rows = [
+        [c.name, f"{c.producer.role.name} -> {c.consumer.role.name}", f"{c.stages} slot{'s' * (c.stages > 1)}"]
+        for c in plan.channels
+    ]
+    return _table("Channels", rows)
+
+
+def _memory(plan: Plan, layout: MemoryMap) -> str:
+    widest = len(f"[{layout.memory.capacity}, {layout.memory.capacity})")  # so that a longer ring moves no other row
+    rows = [[region.name, f"[{region.start}, {region.end})".ljust(widest), _shape(region)] for region in layout.regions]
+    return _table(memory_summary(plan, layout), rows)
+
+
+def memory_summary(plan: Plan, layout: MemoryMap) -> str:
+    limit = f", {plan.tmem_allocated} allocated" if layout is plan.tmem else f" of {layout.memory.capacity}"
+    return f"{layout.memory.name} {layout.memory.unit}: {layout.used} used{limit}"
+
+
+def _shape(region: Region) -> str:
+    size = f"{region.stages} x {region.size}" if region.stages > 1 else str(region.size)
+    return f"{size} inside {region.reuses}" if region.reuses else size
+
+
+def _table(heading: str, rows: Sequence[Sequence[str]]) -> str:
+    """Columns widen in steps of 8, so that a changed number seldom moves the other rows of a diff."""
+    widths = [(max(map(len, column)) + 9) // 8 * 8 for column in zip(*rows, strict=True)]
+    lines = ["".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    return "\n".join([heading, *(f"    {line.rstrip()}" for line in lines)])

@@ -1,0 +1,1 @@
+"""`load`, `attention` and `spec_for`."""

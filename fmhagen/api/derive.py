@@ -1,0 +1,195 @@
+"""From the arguments of a call to the spec of the kernel that serves it."""
+
+import hashlib
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import yaml
+from torch import Tensor
+
+from fmhagen.codegen.spec.document import Document, parse_document
+from fmhagen.runtime.call.checks import check_dense, check_parameters
+from fmhagen.runtime.call.tensors import DTYPES
+
+Window = int | Sequence[int | None] | None
+
+DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
+_PAGE_ROWS = (16, 64)  # the fewest and the most that one copy takes from a page
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Traits(NamedTuple):
+    """All of a call that its spec depends on. Each new shape makes one, so it holds the arguments as they came."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim_qk: int
+    head_dim_v: int
+    v_is_k: bool
+    band: tuple[int | None, int | None]
+    align: str
+    softcap: float | None
+    sink: bool
+    score: str | None
+    parameters: tuple[str, ...]
+    varlen: bool
+    padded: bool
+    page_size: int | None
+    decode: bool
+    lse: bool
+
+
+def traits_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    window: Window = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    score: str | None = None,
+    parameters: Mapping[str, Tensor] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    decode: bool | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+) -> Traits:
+    for name, value, kind in (("softcap", softcap, numbers.Real), ("score", score, str)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
+            raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
+    try:
+        shape = q.shape
+        if decode is None:
+            tokens, sequences = (shape[-3], 1 if cu_seqlens_q is None else cu_seqlens_q.numel() - 1)
+            decode = tokens <= DECODE_TOKENS * sequences or num_splits is not None
+        return Traits(
+            q.device,
+            q.dtype,
+            shape[-1],
+            v.shape[-1],
+            v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
+            band_of(causal, window),
+            align,
+            softcap,
+            sinks is not None,
+            score,
+            () if parameters is None else tuple(parameters.keys()),
+            cu_seqlens_q is not None,
+            seqlens_k is not None,
+            None if page_table is None else k.shape[1],
+            decode,
+            return_lse,
+        )
+    except (AttributeError, IndexError, RuntimeError):
+        _name_the_fault({"q": q, "k": k, "v": v}, cu_seqlens_q, parameters)
+        raise
+
+
+def band_of(causal: bool, window: Window) -> tuple[int | None, int | None]:
+    """How far a query sees to the left and to the right of its diagonal."""
+    if window is None:
+        return (None, 0) if causal else (None, None)
+    if isinstance(window, tuple | list) and len(window) == 2:
+        left, right = window
+        if _is_distance(left) and _is_distance(right):
+            return left, 0 if causal else right
+    elif isinstance(window, int) and _is_distance(window) and window > 0:
+        return window - 1, 0 if causal else window - 1
+    raise ValueError(
+        f"window is {window!r}, and must be a size of 1 or more, "
+        "or (left, right) where each is 0 or more, or None for no limit"
+    )
+
+
+def document_of(traits: Traits, arch: str) -> Document:
+    """The spec, named for what it does and for a hash of its text."""
+    values = _values(traits, arch)
+    text = yaml.safe_dump(values, sort_keys=False, width=math.inf)
+    left, right = traits.band
+    features = {
+        "causal": (left, right) == (None, 0),
+        "window": left is not None or bool(right),
+        "varlen": traits.varlen,
+        "paged": traits.page_size is not None,
+        "decode": traits.decode,
+    }
+    words = [f"hd{traits.head_dim_qk}", values["dtype"], *(word for word, used in features.items() if used)]
+    return parse_document(text, f"{'_'.join(words)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.yaml")
+
+
+def _values(traits: Traits, arch: str) -> dict[str, Any]:
+    if traits.dtype not in _DTYPE_NAMES:
+        raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
+    qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
+    values = {
+        "arch": arch,
+        "dtype": _DTYPE_NAMES[traits.dtype],
+        "head_dim": qk if qk == v else {"qk": qk, "v": v},
+        "mask": _mask(traits),
+        "batch": "varlen" if traits.varlen else None,
+        "cache": "paged" if paged else "padded" if traits.padded else None,
+        "decode": True if traits.decode else None,
+        "tiler": None if traits.page_size is None else {"page": _page_rows(traits.page_size)},
+        "operands": {"v": "k"} if traits.v_is_k else None,
+        "softmax": _softmax(traits) or None,
+    }
+    return _without_none(values)
+
+
+def _mask(traits: Traits) -> object:
+    if traits.align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align is {traits.align!r}, and must be 'bottom_right' or 'top_left'")
+    left, right = traits.band
+    has_diagonal = traits.band != (None, None) or "q_pos" in str(traits.score)
+    align = "top_left" if traits.align == "top_left" and has_diagonal else None
+    mask = _without_none({"left": left, "right": right, "align": align})
+    return "causal" if mask == {"right": 0} else mask or None
+
+
+def _softmax(traits: Traits) -> dict[str, Any]:
+    softmax = {
+        "lse": None if traits.lse else False,
+        "sink": traits.sink or None,
+        "softcap": None if traits.softcap is None else float(traits.softcap),
+        "score": traits.score,
+        "parameters": sorted(map(str, traits.parameters)) or None,
+    }
+    return _without_none(softmax)
+
+
+def _page_rows(page_size: int) -> int:
+    fewest, most = _PAGE_ROWS
+    if page_size % fewest:
+        raise ValueError(f"k has pages of {page_size}, and the page size must be a multiple of {fewest}")
+    return math.gcd(page_size, most)
+
+
+def _is_front_of(v: Tensor, k: Tensor) -> bool:
+    """Empty and meta tensors have no address to go by."""
+    same_start = v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
+    return same_start and v.stride() == k.stride()
+
+
+def _is_distance(value: object) -> bool:
+    return value is None or (isinstance(value, int) and not isinstance(value, bool) and value >= 0)
+
+
+def _name_the_fault(operands: Mapping[str, Tensor], cu_seqlens_q: object, parameters: object) -> None:
+    for name, tensor in operands.items():
+        check_dense(name, tensor)
+        if tensor.dim() < 3:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be (batch, seq, heads, dim)") from None
+    if not isinstance(cu_seqlens_q, Tensor | None):
+        raise TypeError(f"cu_seqlens_q must be a torch.Tensor, not {type(cu_seqlens_q).__name__}") from None
+    if parameters is not None:
+        check_parameters(parameters)
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

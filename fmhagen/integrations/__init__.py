@@ -1,0 +1,1 @@
+"""fmhagen under the calls that other libraries already make."""

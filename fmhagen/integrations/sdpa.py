@@ -1,0 +1,104 @@
+"""`attention` under the signature and conventions of torch.nn.functional.scaled_dot_product_attention."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmhagen.api.derive import band_of
+from fmhagen.api.functional import CALLS, Call, attention, prepare
+from fmhagen.runtime.call import checks, ops
+from fmhagen.runtime.call.kernel import NAMES
+
+_NO_OTHERS = (None,) * (len(NAMES) - 3)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Torch's function, on (..., heads, seq, dim) tensors. A mask, dropout and gradients are errors.
+
+    As in torch, `is_causal` lines the first query up with the first key.
+    """
+    if attn_mask is not None:
+        raise ValueError(
+            "attn_mask must be None, as fmhagen reads no mask: use is_causal, "
+            "or fmhagen.attention for windows, padding and ragged batches"
+        )
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
+    passed = [*autocast(query, key, value), *_NO_OTHERS]
+    if ops.is_traced(query):
+        return _through_views(is_causal, enable_gqa, passed, scale)
+    out: Tensor = CALLS.recall(_prepare, passed, is_causal, enable_gqa)(passed, scale)
+    return out
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under torch.autocast, attention runs in its dtype: a norm or a rotation may have left the inputs in fp32."""
+    if not torch.is_autocast_enabled("cuda"):
+        return q, k, v
+    dtype = torch.get_autocast_dtype("cuda")
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _prepare(passed: list[Any], causal: bool, grouped: bool) -> Call:
+    """A tensor and its transpose have one address, so later calls of the kind need no views, unless they broadcast."""
+    query, key, value = passed[:3]
+    if _broadcasts(query, key, value, grouped):
+        return functools.partial(_through_views, causal, grouped)
+    views = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    return prepare([*views, *_NO_OTHERS], band_of(causal, None), "top_left", heads_first=True)
+
+
+def _through_views(causal: bool, grouped: bool, passed: list[Any], scale: float | None) -> Tensor:
+    query, key, value = passed[:3]
+    if not _broadcasts(query, key, value, grouped):
+        return _heads_first(query, key, value, causal, scale)
+    leading = _broadcast_shape(query, key, value, grouped)
+    q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
+    return _heads_first(q, k, v, causal, scale).reshape(*leading, query.shape[-2], value.shape[-1])
+
+
+def _heads_first(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out: Tensor = attention(q, k, v, causal=causal, align="top_left", scale=scale)
+    return out.transpose(1, 2)
+
+
+def _broadcasts(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """Whether the shapes are any but the usual (batch, heads, seq, dim)."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.check_dense(name, tensor)
+    q, k, v = query.shape, key.shape, value.shape
+    return not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (grouped or q[1] == k[1]))
+
+
+def _broadcast_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
+    """The result's dimensions before (seq, dim)."""
+    shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
+    own = 3 if grouped else 2
+    if min(len(shape) for shape in shapes) < own:
+        raise ValueError(f"query, key and value have shapes {shapes}, and need {own} dimensions or more")
+    try:
+        return (*torch.broadcast_shapes(*(shape[:-own] for shape in shapes)), *shapes[0][-own:-2])
+    except RuntimeError:
+        hint = "" if grouped else "; for grouped heads, pass enable_gqa=True"
+        raise ValueError(f"query, key and value have shapes {shapes}, which do not broadcast{hint}") from None
+
+
+def _with_four_dims(tensor: Tensor, leading: tuple[int, ...], grouped: bool) -> Tensor:
+    batch = leading[:-1]
+    heads = tensor.shape[-3] if grouped else math.prod(leading[-1:])
+    inner = (heads, *tensor.shape[-2:])
+    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)

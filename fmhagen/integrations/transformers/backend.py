@@ -1,0 +1,113 @@
+"""The attention function that each layer of a model calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmhagen.api.derive import DECODE_TOKENS, band_of
+from fmhagen.api.functional import attention
+from fmhagen.integrations.sdpa import autocast
+from fmhagen.integrations.transformers.masks import OTHERWISE, Visible
+from fmhagen.runtime.call import ops
+
+# Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
+# that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
+_REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q", "sinks")
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Visible | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    _refuse_the_rest(attention_mask, dropout, others)
+    ops.refuse_gradients({"query": query, "key": key, "value": value, "sinks": s_aux})
+    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, others)
+    q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
+    sinks = None if s_aux is None else s_aux.detach().float()
+    if visible.shape is not None and visible.shape != (q.shape[0], q.shape[1], k.shape[1]):
+        raise ValueError(f"this layer has other queries or keys than its mask was made for: {OTHERWISE}")
+    if visible.spans is not None:
+        padded = _padded_op if ops.is_traced(q) else _padded
+        return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
+    if visible.written is not None:
+        k, v = k[:, : visible.written], v[:, : visible.written]
+    return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
+
+
+def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, Any]) -> None:
+    if not (attention_mask is None or isinstance(attention_mask, Visible)):
+        raise ValueError(f"fmhagen reads no mask tensor but the model's 2D attention_mask: {OTHERWISE}")
+    if dropout:
+        raise ValueError(f"fmhagen has no dropout: call model.eval(), or {OTHERWISE}")
+    if others.get("output_attentions"):
+        raise ValueError('fmhagen never stores attention weights: use attn_implementation="eager" for them')
+    for name in _REFUSED:
+        if others.get(name) is not None:
+            raise ValueError(f"fmhagen's attention takes no {name}: {OTHERWISE}")
+
+
+def _without_mask(module: torch.nn.Module, others: dict[str, Any]) -> Visible:
+    """Some layers, such as those of vision encoders, ask for no mask and say in their arguments what they see."""
+    causal = others.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    return Visible(band_of(causal, others.get("sliding_window")))
+
+
+def _padded(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: list[Tensor],
+    sinks: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> Tensor:
+    queries, keys, rows = spans
+    if (pitch := _pitch(k)) is None or _pitch(v) != pitch:
+        k, v = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (k, v))
+        pitch = k.shape[1]
+    out: Tensor = attention(
+        q.flatten(0, 1),
+        _end_to_end(k, pitch),
+        _end_to_end(v, pitch),
+        window=(left, right),
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        cu_seqlens_q=queries,
+        cu_seqlens_k=keys.add(rows, alpha=pitch),
+        decode=q.shape[1] <= DECODE_TOKENS,
+    )
+    return torch.unflatten(out, 0, q.shape[:2])
+
+
+def _pitch(tensor: Tensor) -> int | None:
+    """How many steps along a sequence lead to the start of the next."""
+    batch, seq, *_ = tensor.stride()
+    return batch // seq if seq and batch % seq == 0 else None
+
+
+def _end_to_end(tensor: Tensor, pitch: int) -> Tensor:
+    """The batch as one long sequence, with no copy. In a heads-first cache, other heads' keys fill the gaps."""
+    batch, seq, heads, dim = tensor.shape
+    return tensor.as_strided(((batch - 1) * pitch + seq, heads, dim), tensor.stride()[1:])
+
+
+# A compiler is free to change strides, so the views above must be made when the graph runs.
+_padded_op = torch.library.custom_op("fmhagen::padded_attention", _padded, mutates_args=())
+
+
+@_padded_op.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+    return q.new_empty((*q.shape[:3], v.shape[3]))

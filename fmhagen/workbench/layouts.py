@@ -1,0 +1,95 @@
+"""Asks the DSL how it lays out the S, P and O of a plan's two MMAs. It traces, and needs no GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fmhagen.codegen.model.allocator import round_up
+from fmhagen.codegen.model.hardware import MMA_K, MMA_MAX_N, SWIZZLE_COLUMNS
+from fmhagen.codegen.model.plan import Plan
+from fmhagen.runtime.store.compiler import dsl_version
+
+
+@dataclass(frozen=True)
+class Fragment:
+    name: str
+    memory: str
+    rows: int
+    columns: int
+    dtype: str
+    layout: str
+    size: int  # of one stage: in TMEM columns, in each thread's registers, or in SMEM bytes
+    threads: str | None = None  # in registers: from (thread, value) to a place in one MMA's tile, counted down columns
+
+
+def fragments(plan: Plan) -> list[Fragment]:
+    dsl_version()  # says what to do if there is none
+    from cutlass import cute
+
+    found: list[Fragment] = []
+
+    @cute.jit  # type: ignore[untyped-decorator]
+    def trace() -> None:
+        found.extend(_fragments(plan))
+
+    cute.compile(trace, options=f"--gpu-arch {plan.attention.arch}")
+    return found
+
+
+def _fragments(plan: Plan) -> list[Fragment]:
+    # Where O is wider than an MMA, each of several warpgroups holds one such part.
+    o_columns = min(round_up(plan.tile_v, SWIZZLE_COLUMNS) if plan.tmem else plan.tile_v, MMA_MAX_N)
+    qk, pv = _mma(plan, plan.tile_kv, plan.q_source, "K"), _mma(plan, o_columns, plan.p_source, "MN")
+    return [_accumulator("S", plan, qk), _weights(plan, pv), _accumulator("O", plan, pv)]
+
+
+def _mma(plan: Plan, columns: int, a_source: str, b_major: str) -> Any:
+    import cutlass
+    from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
+
+    types = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[plan.attention.dtype], cutlass.Float32
+    family, rows, group = (tcgen05, 128, [tcgen05.CtaGroup.ONE]) if plan.tmem else (warpgroup, 64, [])
+    operands = family.OperandSource[a_source.upper()], OperandMajorMode.K, OperandMajorMode[b_major]
+    return cutlass.cute.make_tiled_mma(family.MmaF16BF16Op(*types, (rows, columns, MMA_K), *group, *operands))
+
+
+def _accumulator(name: str, plan: Plan, mma: Any) -> Fragment:
+    shape = mma.shape_mnk[:2]
+    return _held(name, plan, shape, "fp32", mma.make_fragment_C(mma.partition_shape_C(shape)), mma.tv_layout_C)
+
+
+def _weights(plan: Plan, pv: Any) -> Fragment:
+    from cutlass import cute
+
+    from fmhagen.codegen.device.common.tma import tile_layout
+
+    rows, dtype = pv.shape_mnk[0], plan.attention.dtype
+    if plan.p_source == "smem":
+        layout = tile_layout(rows, round_up(plan.tile_kv, SWIZZLE_COLUMNS))
+        return Fragment("P", "smem", rows, plan.tile_kv, dtype, str(layout), cute.size_in_bytes(pv.op.a_dtype, layout))
+    shape = rows, plan.tile_kv
+    return _held("P", plan, shape, dtype, pv.make_fragment_A(pv.partition_shape_A(shape)), pv.tv_layout_A)
+
+
+def _held(name: str, plan: Plan, shape: tuple[int, int], dtype: str, tensor: Any, threads: Any) -> Fragment:
+    from cutlass import cute
+    from cutlass.cute.nvgpu import tcgen05
+
+    if plan.tmem:
+        return Fragment(name, "tmem", *shape, dtype, str(tensor.layout), tcgen05.find_tmem_tensor_col_offset(tensor))
+    registers = cute.size(tensor) * tensor.element_type.width // 32
+    return Fragment(name, "rmem", *shape, dtype, str(tensor.layout), registers, str(threads))
+
+
+def describe(plan: Plan, found: list[Fragment]) -> str:
+    units = {"tmem": "TMEM columns", "rmem": "registers a thread", "smem": "SMEM bytes"}
+    lines = [f"Fragments, from the DSL {dsl_version()}"]
+    for fragment in found:
+        layout, region = plan.tmem if fragment.memory == "tmem" else plan.smem, fragment.name.lower()
+        held = layout[region] if layout and fragment.memory != "rmem" else None
+        starts = range(held.start, held.end, held.stride) if held else ()
+        places = ", ".join(f"[{start}, {start + fragment.size})" for start in starts)
+        size = f"{fragment.size} {units[fragment.memory]}{f' at {places}' if places else ''}"
+        lines.append(f"    {fragment.name}   {fragment.rows} x {fragment.columns} {fragment.dtype}, {size}")
+        lines.append(f"        layout   {fragment.layout}")
+        lines += [f"        threads  {fragment.threads}"] if fragment.threads else []
+    return "\n".join(lines)

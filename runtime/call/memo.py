@@ -1,0 +1,48 @@
+"""The checks take longer than a small kernel runs, so each kind of call goes through them once."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from fmhagen.runtime.call.tensors import TMA_ALIGNMENT
+
+T = TypeVar("T")
+_MOST_KINDS = 1024
+
+
+class Memo(Generic[T]):
+    """Two calls are of one kind if they differ only in their tensors' values, and in addresses that align alike."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, T] = {}
+
+    def recall(self, work_out: Callable[..., T], tensors: list[Any], *options: object) -> T:
+        """`work_out(tensors, *options)`. The tensors start with q, k and v, and any may be None."""
+        try:
+            kind: object = (
+                work_out,
+                options,
+                tuple(map(type, options)),  # as True == 1
+                torch.is_grad_enabled(),
+                tensors[2] is None or tensors[2].data_ptr() == tensors[1].data_ptr(),  # whether v may be k
+                *[
+                    None
+                    if t is None
+                    else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % TMA_ALIGNMENT)
+                    for t in tensors
+                ],
+            )
+            known = self._known.get(kind)
+        except (AttributeError, RuntimeError, TypeError):  # the checks will name the argument that is to blame
+            kind = known = None
+        if known is None:
+            known = work_out(tensors, *options)
+            if len(self._known) >= _MOST_KINDS:
+                self.clear()
+            if kind is not None:
+                self._known[kind] = known
+        return known
+
+    def clear(self) -> None:
+        self._known.clear()

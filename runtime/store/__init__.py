@@ -1,0 +1,1 @@
+"""From a module to its library: compiling, bundles and the cache."""

@@ -1,0 +1,113 @@
+"""From a module's text to a shared library. It takes the DSL and a C compiler, but no GPU and no CUDA toolkit."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.module import Module, file_stem
+from fmhagen.runtime.store.cubin import registers_and_spills
+from fmhagen.runtime.store.target import Emulator
+
+DSL_PACKAGE = "nvidia-cutlass-dsl"
+OLDEST_DSL = (4, 9)  # earlier releases have miscompiled SMEM broadcasts
+TIME_LIMIT = 300  # seconds; a kernel takes a few, but the DSL can unroll without end
+
+_OR_A_BUNDLE = "or run `fmhagen compile` on another machine and point FMHAGEN_BUNDLE at the result"
+
+
+@dataclass(frozen=True)
+class Build:
+    """The files of one compilation, which last as long as its working folder."""
+
+    library: Path
+    ptx: Path
+    cubin: Path  # always for the real target, also where the library holds an emulated image
+    cuda: str
+    registers: int
+    spill_bytes: int
+    seconds: float
+    lints: str  # the findings of NVIDIA's synchronisation lints, and any other warning
+
+
+def compile_module(module: Module, workdir: Path, emulator: Emulator | None = None) -> Build:
+    source = workdir.resolve() / f"{file_stem(module.name)}.py"
+    source.write_text(module.text, encoding="utf-8")
+    return compile_script([Path(__file__).with_name("trace.py"), source], module.interface.arch, workdir, emulator)
+
+
+def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: Emulator | None = None) -> Build:
+    """Run a Python script that ends in `trace.export`, and link what it wrote."""
+    dsl_version()
+    cc = c_compiler()
+    workdir = workdir.resolve()
+    start = time.monotonic()
+    python = [sys.executable, "-P", "-Wdefault"]
+    lints = _run([*python, *command], workdir, f"the DSL failed on {command[-1].stem}", _dsl_environment(arch))
+    seconds = time.monotonic() - start
+
+    library, ptx, cubin = (workdir / f"kernel.{suffix}" for suffix in ("so", "ptx", "cubin"))
+    toolchain = json.loads((workdir / "toolchain.json").read_text())
+    image = emulator.link_inputs(ptx.read_text(), workdir) if emulator else []
+    entry = [str(Path(__file__).with_name("entry.c")), *(f"-I{folder}" for folder in toolchain["headers"])]
+    # cudart stays out of the link: the loader supplies the copy that torch brings.
+    link = [cc, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "kernel.so", "kernel.o", *entry, *image]
+    _run([*link, toolchain["archive"]], workdir, f"the C compiler failed to link {command[-1].stem}")
+    return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, _findings(lints))
+
+
+def installed_dsl() -> str | None:
+    try:
+        return importlib.metadata.version(DSL_PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def dsl_version() -> str:
+    install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.*'`, {_OR_A_BUNDLE}"
+    if (version := installed_dsl()) is None:
+        raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_DSL:
+        raise KernelError(f"the CuTe DSL {version} is too old: {install}")
+    return version
+
+
+def c_compiler() -> str:
+    if cc := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+        return cc
+    raise KernelError(f"linking a kernel needs a C compiler, and PATH has no `cc`: install gcc, {_OR_A_BUNDLE}")
+
+
+def _findings(output: str) -> str:
+    """The lints' output without one remark on code size, which takes a warp role's persistent loop for unrolling."""
+    findings = re.split(r"^(?=warning|error)", output, flags=re.MULTILINE)
+    return "".join(text for text in findings if not text.startswith("warning[NvvmDiagHugeUnrolledLoop]")).strip()
+
+
+def _dsl_environment(arch: str) -> dict[str, str]:
+    # The user's own DSL settings would change the kernel without changing its key.
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
+    ours = {"CUTE_DSL_ARCH": arch, "CUTE_DSL_COMPILER_OPT": "warnings{nvvm}", "CUTE_DSL_DISABLE_FILE_CACHING": "1"}
+    return kept | ours
+
+
+def _run(command: Sequence[str | Path], workdir: Path, failure: str, environment: dict[str, str] | None = None) -> str:
+    """Run a tool and return what it printed, without colours."""
+    try:
+        done = subprocess.run(
+            command, cwd=workdir, env=environment, capture_output=True, errors="replace", timeout=TIME_LIMIT
+        )
+    except subprocess.TimeoutExpired:
+        raise KernelError(f"{failure}: it did not finish in {TIME_LIMIT} s") from None
+    output = re.sub(r"\x1b\[[\d;]*m", "", done.stdout + done.stderr).strip()
+    if done.returncode != 0:
+        raise KernelError(f"{failure} (status {done.returncode}):\n{output}")
+    return output

@@ -1,0 +1,123 @@
+"""The integer arithmetic of generated modules, on plain numbers: every tile is taken once, and sees the right keys."""
+
+import collections
+import functools
+import sys
+import types
+
+import cutlass
+import pytest
+from cutlass import cute
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fmhagen.codegen.check import plan_document
+from fmhagen.codegen.device.common import order
+from fmhagen.codegen.emit.render import render
+from fmhagen.codegen.spec.document import parse_document
+
+
+class Divisor(int):
+    """`divmod` by a plain number does what the fast divisor does on the GPU."""
+
+    @property
+    def divisor(self):
+        return int(self)
+
+    def __rdivmod__(self, dividend):
+        return divmod(int(dividend), int(self))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plain_numbers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cute, "FastDivmodDivisorV2", lambda value: Divisor(int(value)))
+        patch.setattr(cute, "ceil_div", lambda a, b: -(-int(a) // int(b)))
+        patch.setattr(cute.math, "floordiv", lambda a, b: int(a) // int(b))
+        patch.setattr(cutlass, "select_", lambda condition, a, b: a if condition else b)
+        patch.setattr(cutlass, "min", lambda *values: min(map(int, values)))
+        patch.setattr(cutlass, "max", lambda *values: max(map(int, values)))
+        yield
+
+
+def cursors(tiles, worker):
+    cursor = tiles.start(worker)
+    while tiles.has(cursor):
+        yield cursor
+        cursor = int(tiles.after(cursor))
+
+
+def shares(tiles):
+    return [[tuple(map(int, tiles.locate(c))) for c in cursors(tiles, w)] for w in range(int(tiles.workers))]
+
+
+@pytest.mark.parametrize("make", [order.even_order, order.folded_order])
+@settings(deadline=None, max_examples=60)
+@given(q_tiles=st.integers(1, 24), heads=st.integers(1, 30), workers=st.integers(1, 140))
+def test_every_tile_is_taken_once_and_no_worker_is_idle(make, q_tiles, heads, workers):
+    taken = shares(make(q_tiles, heads, workers))
+    assert sorted(tile for share in taken for tile in share) == [(h, t) for h in range(heads) for t in range(q_tiles)]
+    assert all(taken) and len(taken) <= workers
+
+
+@pytest.mark.parametrize(("q_tiles", "heads"), [(8, 512), (32, 128), (128, 16), (23, 100)])
+def test_folding_levels_the_work_of_a_causal_mask(q_tiles, heads):
+    steps = [sum(tile + 1 for _, tile in share) for share in shares(order.folded_order(q_tiles, heads, 132))]
+    assert sum(steps) / len(steps) >= 0.97 * max(steps)
+
+
+@functools.cache
+def generated(keys):
+    text = render(plan_document(parse_document(f"{{arch: sm_90a, dtype: bf16, head_dim: 128, {keys}}}", "spec")))
+    module = sys.modules.setdefault("generated_under_test", types.ModuleType("generated_under_test"))
+    namespace = {"__name__": module.__name__}
+    exec(text.replace("@cute.jit", "").replace("@cute.kernel", ""), namespace)
+    return types.SimpleNamespace(**namespace)
+
+
+def tensor(*shape):
+    return types.SimpleNamespace(shape=shape)
+
+
+def visible(mask, token, seqlen_q, seqlen_k):
+    diagonal = token + (seqlen_k - seqlen_q) * (mask["align"] == "bottom_right")
+    left, right = (10**9 if mask[side] is None else mask[side] for side in ("left", "right"))
+    return range(max(diagonal - left, 0), min(diagonal + right + 1, seqlen_k))
+
+
+MASKS = [
+    "none",
+    "causal",
+    "{right: 0, align: top_left}",
+    "{left: 0, right: 0}",
+    "{left: 100, right: 7}",
+    "{left: 200, align: top_left}",
+]
+
+
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("mask", MASKS)
+@settings(deadline=None, max_examples=8)
+@given(seqlen_q=st.integers(1, 420), seqlen_k=st.integers(1, 900), group=st.sampled_from([1, 3]), data=st.data())
+def test_each_output_row_sees_exactly_its_keys(mask, decode, seqlen_q, seqlen_k, group, data):
+    module = generated(f"mask: {mask}, decode: {decode}")
+    seqlen_q, splits = (seqlen_q // 20 + 1, data.draw(st.integers(1, 9))) if decode else (seqlen_q, 1)
+    shapes = [tensor(1, seqlen_q, group, 128), tensor(1, seqlen_k, 1, 128), *[tensor(splits)] * decode]
+    work = module.divide_work(*shapes, 5)
+
+    seen, writes = collections.defaultdict(list), collections.Counter()
+    for cursor in (cursor for worker in range(int(work.order.workers)) for cursor in cursors(work.order, worker)):
+        tile = work.tile(cursor)
+        assert tile.steps >= 1 and tile.first_key(tile.steps - 1) >= 0
+        loaded = range(int(tile.first_key(tile.steps - 1)), int(tile.first_key(0)) + module.TILE_KV)
+        for row in range(int(tile.first_row), int(tile.first_row) + module.TILE_Q):
+            place = work.place(tile, cutlass.Int32(row))
+            if place.exists:
+                start = int(tile.seq.keys_start(row)) if "left:" in mask else 0
+                keys = range(max(start, loaded.start), min(int(tile.seq.keys_end(row)), loaded.stop))
+                seen[int(place.token), int(place.head)] += keys
+                writes[int(place.batch), int(place.token), int(place.head)] += 1
+
+    assert writes == {(s, t, h): 1 for s in range(splits) for t in range(seqlen_q) for h in range(group)}
+    for (token, _), keys in seen.items():
+        assert sorted(keys) == list(visible(module.INTERFACE["mask"], token, seqlen_q, seqlen_k))

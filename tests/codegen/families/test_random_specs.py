@@ -1,0 +1,53 @@
+"""Seeded random specs are either refused with a cause or compile."""
+
+import itertools
+import re
+
+import pytest
+import yaml
+
+from fmhagen.codegen.emit.build import module_text, plan_file
+from fmhagen.codegen.families import make_plan
+from fmhagen.codegen.spec.errors import SpecError
+from fmhagen.codegen.spec.schema import Spec
+from tests.support import lints
+from tools.random_specs import accepted_specs, random_specs
+
+ARCHS = ("sm_100a", "sm_90a")
+
+
+def write(folder, values):
+    path = folder / "random.yaml"
+    path.write_text(yaml.safe_dump(values, sort_keys=False))
+    return path
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_spec_is_refused_at_a_position_or_gives_a_module(arch, tmp_path):
+    built = refused = 0
+    for values in itertools.islice(random_specs(arch), 150):
+        try:
+            compile(module_text(write(tmp_path, values)), "random.py", "exec")
+            built += 1
+        except SpecError as error:
+            assert re.match(r".*random\.yaml:\d+:\d+: error: \S+ \S+", str(error)), values
+            refused += 1
+    assert built >= 10 and refused >= 10
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("number", range(5))
+def test_an_accepted_spec_compiles(arch, number, tmp_path, compiled):
+    path = write(tmp_path, next(itertools.islice(accepted_specs(arch), number, None)))
+    assert lints.unexplained(compiled(path).lints, plan_file(path)) == []
+
+
+def test_the_thirty_blackwell_specs_cover_every_kind_of_layout():
+    specs = list(itertools.islice(accepted_specs("sm_100a"), 30))
+    plans = [make_plan(Spec.model_validate(values)) for values in specs]
+    kinds = {(plan.teams, plan.tmem["s"].stages, "in s" if plan.p_in_s else plan.p_source) for plan in plans}
+    assert kinds == {(*shape, p) for shape in [(1, 1), (1, 2), (2, 2)] for p in ("in s", "tmem", "smem")}
+    pinned = {any("at" in region for region in values.get("tmem", {}).values()) for values in specs}
+    assert pinned == {True, False}
+    assert {plan.tile_kv for plan in plans} == {64, 128}
+    assert any(plan.v_slices > 1 for plan in plans) and any(plan.ring.in_parts for plan in plans)

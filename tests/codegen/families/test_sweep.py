@@ -1,0 +1,39 @@
+"""The sweep's specs cover what they claim to, and build. test_gpu.py verifies them."""
+
+import pytest
+
+from fmhagen.codegen.spec import expressions
+from fmhagen.loading.sources import module_of
+from fmhagen.verify import reference
+from tests.support import sweep
+
+
+@pytest.mark.parametrize("arch", sweep.ARCHS)
+def test_every_pair_of_feature_values_meets(arch):
+    assert sweep.pairs_in(sweep.choices(arch)) == sweep.all_pairs()
+
+
+def test_reference_and_sweep_have_every_function_of_the_grammar():
+    assert reference._OPERATIONS.keys() == {*expressions.FUNCTIONS, "+", "-", "*", "/", "neg"}
+    assert [
+        name for name in (*expressions.FUNCTIONS, *expressions.VARIABLES) if name not in " ".join(sweep.SCORES)
+    ] == []
+
+
+@pytest.mark.parametrize("arch", sweep.ARCHS)
+def test_each_builds_a_module_with_its_features(arch, tmp_path):
+    for index, choice in enumerate(sweep.choices(arch)):
+        built = module_of(sweep.write(f"sweep_{arch}_{index:02}", tmp_path)).interface
+        found = {
+            "head_dim": built.head_dim_v,
+            "dtype": built.dtype,
+            "sink": "sinks" in built.tensors,
+            "softcap": built.softcap is not None,
+            "score": built.score is not None,
+            "batch": "varlen" if built.varlen else "dense",
+            "cache": built.cache,
+            "decode": built.decode,
+            "result": {("lse",): "lse", (): "no lse", ("row_max", "row_sum"): "partial"}[built.statistics],
+            "v_is_k": built.v_is_k,
+        }
+        assert found | {"mask": choice["mask"]} == choice

@@ -1,0 +1,136 @@
+"""`fmhagen explain`: its text, JSON, picture, layouts and estimate."""
+
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from fmhagen.cli import main
+from fmhagen.codegen.emit.build import module_text, plan_file
+from fmhagen.codegen.report.explain import describe, resources
+from fmhagen.loading.sources import shipped_specs
+
+SVG = "{http://www.w3.org/2000/svg}"
+PINNED = "tiler: {q: 128, kv: 128%s}\ntmem: {s: {at: 0, stages: 1}, p: {at: 32, reuses: s}, o: {at: 128}}"
+
+
+@pytest.fixture
+def explain(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(arch, head_dim, more="", *flags, name="spec.yaml"):
+        Path(name).write_text(f"arch: {arch}\ndtype: bf16\nhead_dim: {head_dim}\n{more}")
+        assert main(["explain", name, *flags]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "tiler", "used", "allocated"),
+    [(64, "", 192, 256), (128, "", 256, 256), (256, "", 384, 512), (512, ", v: 256", 384, 512)],
+)
+def test_column_budgets(explain, head_dim, tiler, used, allocated):
+    tmem = explain("sm_100a", head_dim, PINNED % tiler, "--json")["tmem"]
+    assert (tmem["columns_used"], tmem["columns_allocated"]) == (used, allocated)
+    spans = {region["name"]: (region["start"], region["end"]) for region in tmem["regions"]}
+    assert spans == {"s": (0, 128), "p": (32, 96), "o": (128, used)}
+    assert f"TMEM columns: {used} used, {allocated} allocated" in explain("sm_100a", head_dim, PINNED % tiler)
+
+
+@pytest.mark.parametrize("name", shipped_specs())
+def test_a_shipped_plan_agrees_with_its_module_and_fits_its_picture(name, capsys, tmp_path):
+    assert main(["explain", name, "--json", "--svg", str(tmp_path / "plan.svg")]) == 0
+    plan, module = json.loads(capsys.readouterr().out), module_text(shipped_specs()[name])
+    assert re.search(rf"^SMEM_BYTES = {plan['smem']['bytes']}$", module, re.MULTILINE)
+    assert re.search(rf"^TILE_Q = {plan['tiler']['q']}\b", module, re.MULTILINE)
+    assert describe(plan_file(shipped_specs()[name])) in module
+    assert (plan["tmem"]["columns_used"] > 0) == (plan["arch"] == "sm_100a")
+
+    listed = resources(module)
+    assert listed["SMEM bytes"].startswith(f"{plan['smem']['bytes']} used")
+    assert all(f"{role['registers']} registers" in listed[f"{role['name']} role"] for role in plan["roles"])
+    assert all(listed[f"{c['name']} channel"].startswith(f"{c['stages']} slot") for c in plan["channels"])
+
+    picture = ElementTree.parse(tmp_path / "plan.svg").getroot()
+    texts = [text.text for text in picture.iter(f"{SVG}text")]
+    assert {role["name"] for role in plan["roles"]} <= set(texts)
+    assert all(any(text.startswith(f"{c['name']}: {c['stages']} slot") for text in texts) for c in plan["channels"])
+    for box in picture.find(f"{SVG}g").iter(f"{SVG}rect"):
+        assert 0 <= float(box.get("x")) <= float(box.get("x")) + float(box.get("width")) <= 912.2
+
+
+def test_the_picture_draws_tmem_to_scale(explain):
+    explain("sm_100a", 64, PINNED % "", "--svg", "plan.svg")
+    whole, *regions = list(ElementTree.parse("plan.svg").find(f"{SVG}g").iter(f"{SVG}rect"))[:4]
+    column = float(whole.get("width")) / 512
+    spans = [tuple(round(float(box.get(side)) / column) for side in ("x", "width")) for box in regions]
+    assert spans == [(0, 128), (128, 64), (32, 64)]
+
+
+def test_a_file_name_stays_text_in_the_picture(explain):
+    name = '<script>&x; "]]> --> \x1b'
+    explain("sm_90a", 64, "", "--svg", "plan.svg", name=f"{name}.yaml")
+    picture = ElementTree.parse("plan.svg").getroot()
+    assert {element.tag.removeprefix(SVG) for element in picture.iter()} == {"svg", "g", "rect", "text", "path"}
+    assert next(picture.iter(f"{SVG}text")).text == name.replace("\x1b", "?")
+
+
+def test_a_picture_replaces_only_a_picture(explain, capsys):
+    for _ in range(2):
+        explain("sm_90a", 64, "", "--svg", "plan.svg")
+    assert main(["explain", "spec.yaml", "--svg", "spec.yaml"]) == 1
+    assert capsys.readouterr().err == "spec.yaml: error: it exists and was not drawn by fmhagen; name another file\n"
+    assert Path("spec.yaml").read_text().startswith("arch")
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "more", "sizes"),
+    [
+        ("sm_100a", 64, PINNED % "", [("tmem", 128), ("tmem", 64), ("tmem", 64)]),
+        ("sm_100a", 512, "tiler: {kv: 64}", [("tmem", 64), ("tmem", 32), ("tmem", 256)]),
+        ("sm_100a", 104, "operands: {p: smem}", [("tmem", 128), ("smem", 32768), ("tmem", 128)]),
+        ("sm_90a", 256, "tiler: {kv: 80}", [("rmem", 40), ("rmem", 20), ("rmem", 128)]),
+        ("sm_90a", 512, "", [("rmem", 32), ("smem", 8192), ("rmem", 128)]),
+    ],
+)
+def test_the_dsls_fragments_have_the_sizes_of_the_plans_regions(explain, arch, head_dim, more, sizes):
+    plan = explain(arch, head_dim, more, "--json", "--layouts")
+    assert [(fragment["memory"], fragment["size"]) for fragment in plan["layouts"]] == sizes
+    for name, (memory, size) in zip("spo", sizes, strict=True):
+        assert memory == "rmem" or {region["name"]: region["size"] for region in plan[memory]["regions"]}[name] == size
+
+
+def test_layouts_as_text(explain):
+    text = explain("sm_100a", 64, PINNED % "", "--layouts")
+    assert "P   128 x 128 bf16, 64 TMEM columns at [32, 96)\n        layout   ((128,16),1,8):((131072,1),0,16)" in text
+
+
+def test_the_cycles_of_a_step(explain):
+    choices = "tiler: {q: 128, kv: 128}\noperands: {q: smem, p: rmem}\nschedule: {cluster: 2}"
+    tile = 128 * 128 * 2  # bytes of Q, K or V
+    cycles = {
+        "tensor cores": 4 * 128**3 // 4096,
+        "exponentials": 128**2 // 16,
+        "SMEM": (2 + 2 * 2 + 1) * tile // 128,  # K and V are written once and read by two teams; Q is read once
+        "L2": 2 * tile // 2 // 64,
+    }
+    found = explain("sm_90a", 128, choices, "--json")["estimate"]
+    assert found == {"cycles": cycles, "bounds": ["tensor cores"], "share_of_peak": 1}
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "more", "unit"),
+    [
+        ("sm_90a", 128, "softmax: {softcap: 30}", "exponentials"),
+        ("sm_90a", 128, "softmax: {score: tanh(score)}", "exponentials"),
+        ("sm_90a", 512, "", "SMEM"),
+        ("sm_90a", 128, "decode: true", "DRAM"),
+        ("sm_100a", 64, "", "exponentials"),
+    ],
+)
+def test_the_unit_that_bounds_a_step(explain, arch, head_dim, more, unit):
+    assert f"Estimate: a KV step is bound by {unit}, at " in explain(arch, head_dim, more)

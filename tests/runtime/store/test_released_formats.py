@@ -1,0 +1,86 @@
+"""Bundles that users hold must open in every later release. Never change what is here: add the new format beside it."""
+
+import platform
+import shutil
+import struct
+
+import pytest
+import torch
+
+import fmhagen
+from fmhagen.api import functional
+from fmhagen.runtime import loader
+from tests.runtime.store.test_compile import pretend_gpus
+from tests.support import GOLDEN
+
+FORMAT_1 = GOLDEN / "bundle_format_1"
+SPEC = """
+arch: sm_90a
+dtype: bf16
+head_dim: 64
+mask: causal
+batch: varlen
+cache: paged
+decode: true
+tiler: {page: 16}
+softmax: {sink: true}
+"""
+
+
+@pytest.fixture
+def launches(tmp_path, monkeypatch):
+    """Puts the bundle to use, and lists the calls of its library's entry point."""
+    calls = []
+    bundle = shutil.copytree(FORMAT_1, tmp_path / "kernels")
+    (bundle / "served-31f109ab3834.so").write_text("a library")
+    pretend_gpus(monkeypatch, (9, 0))
+    monkeypatch.setenv("FMHAGEN_BUNDLE", str(bundle))
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(loader, "arch_of", lambda device: "sm_90a")
+    monkeypatch.setattr(loader, "suitable_gpus", lambda target: {torch.device("cpu"): 132})
+    monkeypatch.setattr(loader, "open_library", lambda _, name: lambda *arguments: calls.append((name, *arguments)))
+    yield calls
+    functional.forget_kernels()
+
+
+def inputs():
+    q, k, v = (torch.zeros(shape, dtype=torch.bfloat16) for shape in [(2, 4, 64), (3, 16, 2, 64), (3, 16, 2, 64)])
+    lengths = {"cu_seqlens_q": [0, 1, 2], "seqlens_k": [9, 9], "page_table": [[0], [1]]}
+    return q, k, v, {"sinks": torch.zeros(4)} | {name: torch.tensor(values).int() for name, values in lengths.items()}
+
+
+def test_format_1_takes_the_shape_of_one_split_and_no_memory(launches):
+    q, k, v, others = inputs()
+    with pytest.warns(UserWarning, match="another version of fmhagen"):
+        fmhagen.attention(q, k, v, causal=True, num_splits=1, return_lse=True, **others)
+    ((_, layouts, *_, splits, _, _),) = launches
+    assert (splits, struct.unpack("9q", layouts[-72:])) == (None, (4, 1, 2, 4, 72, 576, 288, 72, 1))
+
+
+@pytest.mark.parametrize("way", ["load", "attention"])
+def test_format_1_serves_its_spec_and_its_library_is_called_as_it_expects(way, launches, tmp_path):
+    q, k, v, others = inputs()
+    options = others | {"scale": 0.5, "num_splits": 5, "return_lse": True}
+    (tmp_path / "served.yaml").write_text(SPEC)
+    with pytest.warns(UserWarning, match="another version of fmhagen"):
+        if way == "load":
+            out, lse = fmhagen.load(tmp_path / "served.yaml")(q, k, v, **options)
+        else:
+            out, lse = fmhagen.attention(q, k, v, causal=True, **options)
+
+    ((function, layouts, *tensors, order, splits, scale, sm_count),) = launches
+    assert (function, scale, sm_count, order.dtype, splits.dtype) == ("launch", 0.5, 132, torch.int32, torch.float32)
+    assert list(map(id, tensors)) == list(map(id, [q, k, v, *others.values(), out, lse]))
+    assert list(struct.iter_unpack("9q", layouts)) == [
+        (4, 1, 2, 4, 64, 0, 256, 64, 1),
+        (4, 3, 16, 2, 64, 2048, 128, 64, 1),
+        (4, 3, 16, 2, 64, 2048, 128, 64, 1),
+        (1, 4, 0, 0, 0, 1, 0, 0, 0),
+        (1, 3, 0, 0, 0, 1, 0, 0, 0),
+        (1, 2, 0, 0, 0, 1, 0, 0, 0),
+        (2, 2, 1, 0, 0, 1, 1, 0, 0),
+        (4, 1, 2, 4, 64, 0, 256, 64, 1),
+        (3, 1, 4, 2, 0, 0, 2, 1, 0),
+        (2, 3, 2, 0, 0, 2, 1, 0, 0),
+        (4, 5, 2, 4, 72, 576, 288, 72, 1),
+    ]
