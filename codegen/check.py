@@ -1,4 +1,4 @@
-"""From a document to its plan, or to an error that says where, why and what would work."""
+"""From a document to its program, or to an error that says where, why and what would work."""
 
 import copy
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from .families import make_plan
-from .model.plan import Plan
+from .families import make_program
+from .model.program import Program
 from .spec.document import Document
 from .spec.errors import Fix, Key, Problem, Refusal, report
 from .spec.schema import Spec
@@ -21,13 +21,13 @@ _SCORE_KEYS = ("score", "parameters")
 _ABSENT = object()
 
 
-def plan_document(document: Document) -> Plan:
+def plan_document(document: Document) -> Program:
     """The planner speaks only once the spelling is right: what it would say before might follow from a typo."""
     values, problems = values_of(document), list(document.problems)
     try:
         spec = Spec.model_validate(values)
         if not problems:
-            return make_plan(spec)
+            return make_program(spec)
     except ValidationError as error:
         problems += problems_of(document, error.errors())
     except Refusal as refusal:
@@ -43,9 +43,9 @@ def values_of(document: Document) -> Any:
     return {name: value for name, value in document.values.items() if name not in holders}
 
 
-def try_plan(values: Values) -> Plan | None:
+def try_plan(values: Values) -> Program | None:
     try:
-        return make_plan(Spec.model_validate(values))
+        return make_program(Spec.model_validate(values))
     except (Refusal, ValidationError):
         return None
 
@@ -78,13 +78,13 @@ def _independent_refusals(document: Document, values: Values, first: Refusal) ->
     Whether a memory overflows depends on every key, so that is said only of a spec with nothing else wrong.
     """
     refusals = [first]
-    while not refusals[-1].measure and (rest := _set_aside(values, refusals[-1])) != values:
+    while not refusals[-1].memory and (rest := _set_aside(values, refusals[-1])) != values:
         values = rest
         try:
-            make_plan(Spec.model_validate(values))
+            make_program(Spec.model_validate(values))
         except Refusal as refusal:
             places = [document.position(earlier.key) for earlier in refusals]
-            if refusal.measure or refusal.key not in document.positions or document.position(refusal.key) in places:
+            if refusal.memory or refusal.key not in document.positions or document.position(refusal.key) in places:
                 break
             refusals.append(refusal)
     return refusals
@@ -112,14 +112,19 @@ def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
     for guess in refusal.fixes:
         fix = _less_needless_removals(guess, values)
         setting = (fix.key, *fix.changes)
-        if fix.changes and setting not in offers and (plan := try_plan(edited := apply_fix(values, fix))):
-            offers[setting] = _as_typed(fix, edited), refusal.measure(plan) if refusal.measure else ""
+        if fix.changes and setting not in offers and (program := try_plan(edited := apply_fix(values, fix))):
+            offers[setting] = _as_typed(fix, edited), _use_of(program, refusal.memory) if refusal.memory else ""
     if not offers:
         return []
     width = max(len(edit) for edit, _ in offers.values())
     heading = "any one of these fits:" if len(offers) > 1 else "this fits:"
     lines = [f"  {edit:<{width}}    {measure}".rstrip() for edit, measure in offers.values()]
     return [heading if alone else f"with the other errors mended, {heading}", *lines]
+
+
+def _use_of(program: Program, memory: str) -> str:
+    layout = program.main.memories[memory]
+    return f"{layout.used} {layout.memory.unit}"
 
 
 def _less_needless_removals(fix: Fix, values: Values) -> Fix:

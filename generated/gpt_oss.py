@@ -26,7 +26,7 @@ SMEM bytes: 181248 used of 232448
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -42,19 +42,27 @@ HEAD_DIM_V = 64
 TILE_Q = 192
 TILE_KV = 64
 WINDOW_LEFT = 127  # keys that a row sees before its diagonal
+WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
 RESCALE_THRESHOLD = 8.0  # in powers of two
 
-# fmhagen's runtime reads this without importing the module.
-INTERFACE = {
+INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_90a",
     "dtype": "bf16",
     "head_dim_qk": HEAD_DIM_QK,
     "head_dim_v": HEAD_DIM_V,
     "tile_q": TILE_Q,
     "tile_kv": TILE_KV,
-    "mask": {"left": WINDOW_LEFT, "right": 0, "align": "bottom_right"},
-    "tensors": ("q", "k", "v", "sinks", "out", "lse"),
+    "mask": {"left": WINDOW_LEFT, "right": WINDOW_RIGHT, "align": "bottom_right"},
+    "arguments": {  # in FmhaKernel's order: role, type, shape and access
+        "q": ("input", "bf16", ("batch", "seq_q", "heads_q", 64), "tma"),
+        "k": ("input", "bf16", ("batch", "seq_k", "heads_kv", 64), "tma"),
+        "v": ("input", "bf16", ("batch", "seq_k", "heads_kv", 64), "tma"),
+        "sinks": ("input", "fp32", ("heads_q",), "rows"),
+        "out": ("output", "bf16", ("batch", "seq_q", "heads_q", 64), "tma"),
+        "lse": ("output", "fp32", ("batch", "heads_q", "seq_q"), "rows"),
+    },
 }
+INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 TEAMS = 3  # warpgroups, each with 64 rows of the tile to itself
 MAX_IDLE_STEPS = 2  # that a team may sit out, since it holds on to a V meanwhile
@@ -89,17 +97,8 @@ class Sequence(NamedTuple):
         """The key in line with `row`."""
         return row + self.seqlen_k - self.seqlen_q
 
-    def keys_start(self, row: Int32) -> Int32:
-        """The first key that `row` sees."""
-        return cutlass.max(self.diagonal(row) - WINDOW_LEFT, 0)
-
-    def keys_end(self, row: Int32) -> Int32:
-        """One past the last key that `row` sees."""
-        return cutlass.min(self.diagonal(row) + 1, self.seqlen_k)
-
-    def last_kv(self, row: Int32) -> Int32:
-        """The last KV tile that `row` sees, or the first if it sees none."""
-        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+    def mask(self) -> WindowMask:
+        return WindowMask(self)
 
     def q_tiles(self) -> Int32:
         return cute.ceil_div(self.seqlen_q, TILE_Q)
@@ -139,10 +138,9 @@ class Work(NamedTuple):
         batch_head, q_tile = self.order.locate(cursor)
         batch, head = divmod(batch_head, self.heads)
         kv_head, _ = divmod(head, self.group)
-        seq = self.seq
-        first_row = q_tile * TILE_Q
-        last_kv = seq.last_kv(first_row + TILE_Q - 1)
-        steps = cutlass.max(last_kv - Int32(Uint32(seq.keys_start(first_row)) // TILE_KV), 0) + 1
+        seq, first_row = self.seq, q_tile * TILE_Q
+        last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
+        steps = seq.mask().kv_steps(first_row, last_kv)
         return Tile(seq, first_row, head, kv_head, batch, last_kv, steps)
 
     def place(self, tile: Tile, row: Int32) -> Place:
@@ -155,8 +153,7 @@ def divide_work(mQ: cute.Tensor, mK: cute.Tensor, sm_count: Int32) -> Work:
     group = cute.math.floordiv(heads, kv_heads)
     seq = Sequence(seqlen_q, seqlen_k)
     order = even_order(seq.q_tiles(), batches * heads, sm_count)
-    divisors = map(cute.FastDivmodDivisorV2, (heads, group))
-    return Work(seq, *divisors, order)
+    return Work(seq, *map(cute.FastDivmodDivisorV2, (heads, group)), order)
 
 
 class Outputs(NamedTuple):
@@ -177,15 +174,11 @@ class Outputs(NamedTuple):
 def prepare_scores(tS: cute.Tensor, tile: Tile, first_row: Int32, step: Int32, scale: Scale) -> None:
     """Hides the keys that the 64 rows from `first_row` do not see. Most steps have none, and no early scale."""
     seq, first_key = tile.seq, tile.first_key(step)
-    on_edge = first_key + TILE_KV > seq.keys_end(first_row)
-    on_edge |= first_key < seq.keys_start(first_row + 63)
-    if on_edge | scale.is_early:
+    if seq.mask().cuts(first_row, 64, first_key) | scale.is_early:
         if scale.is_early:
             tS.store(tS.load() * scale.early)
         for r in cutlass.range_constexpr(2):
-            row = first_row + thread_row(r)
-            mask_from(row_of(tS, r), seq.keys_end(row) - first_key)
-            mask_before(row_of(tS, r), seq.keys_start(row) - first_key)
+            seq.mask().apply(QuadRow(row_of(tS, r)), first_row + thread_row(r), first_key)
 
 
 def release(channel: Channel, use: Uint32) -> None:
@@ -243,10 +236,9 @@ def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader
 def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: Scale, team: Int32) -> None:
     """One team. Each turn at the tensor cores is a P V and the Q K' of the step after it, across tiles too.
 
-    The teams take their turns in a fixed order, so that the softmax of each runs under the GEMMs of the others.
+    The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
-    q, kv, sK, sV = shared.q, shared.kv, shared.sK, shared.sV
-    sQ = shared.sQ[None, None, team]
+    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ[None, None, team], shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
     softmax = row_softmax()
     if team == TEAMS - 1:
@@ -328,13 +320,13 @@ def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: S
 
 def idle_steps(tile: Tile, team: Int32) -> Int32:
     """The first steps of a tile in which the team sees no key."""
-    unseen = tile.last_kv - tile.seq.last_kv(tile.first_row + 64 * team + 63)
+    unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * team + 63)
     return cutlass.max(cutlass.min(unseen, tile.steps - 1, MAX_IDLE_STEPS), 0)
 
 
 @cute.jit
 def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32) -> Uint32:
-    """Passes on the team's turn and its K and V for `steps` steps. Returns the use of the next K."""
+    """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
         take_turn(team)
         pass_turn(team, TEAMS)
@@ -346,10 +338,7 @@ def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32) -> Uint32:
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`.
-
-    Q, K, V and O are (batch, seq, heads, dim), and the rows' statistics (batch, heads, seq). No extent may be 0.
-    """
+    """Pass an instance to `cute.compile`. INTERFACE gives each tensor's type and shape. No extent may be 0."""
 
     @cute.jit
     def __call__(
@@ -366,32 +355,20 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, sm_count)
         outputs = Outputs(mO, mLSE, mSinks)
-        scale = split_scale(Float32(scale))
         q = tile_loader(mQ, 64)
         k = tile_loader(mK, TILE_KV)
         v = tile_loader(mV, TILE_KV)
         o = warp_storer(mO)
+        scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, o, scale).launch(
-            grid=(work.order.workers, 1, 1),
-            block=(THREADS, 1, 1),
-            smem=SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=1,
+            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
         )
 
     @cute.kernel
     def kernel(
-        self,
-        work: Work,
-        q: TileLoader,
-        k: TileLoader,
-        v: TileLoader,
-        outputs: Outputs,
-        o: WarpStorer,
-        scale: Scale,
+        self, work: Work, q: TileLoader, k: TileLoader, v: TileLoader, outputs: Outputs, o: WarpStorer, scale: Scale
     ) -> None:
-        shared = shared_storage()
-        warp_index = cute.arch.warp_idx()
+        shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
             for source in (q, k, v):
                 cpasync.prefetch_descriptor(source.atom)
@@ -414,10 +391,7 @@ class FmhaKernel:
 
 
 class Channel(NamedTuple):
-    """A ring of slots, each with a barrier that says full and one that says empty.
-
-    Both ends count their uses of the ring from 0, and every method takes that count.
-    """
+    """A ring of slots, each with a barrier that says full and one that says empty. Each end counts its uses from 0."""
 
     barriers: cute.Tensor  # (stage, full or empty)
 
@@ -557,11 +531,7 @@ def add_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32
 
 
 LOG2_E = 1.4426950408889634
-
-
 LN_2 = 0.6931471805599453
-
-
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
 
 
@@ -580,9 +550,8 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(
-        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
-    )
+    early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
+    return Scale(is_early, Float32(early), Float32(late))
 
 
 def exp2(x: Float32) -> Float32:
@@ -624,6 +593,31 @@ def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
     channel.wait_empty(use)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
+
+
+class WindowMask(NamedTuple):
+    """A row sees from WINDOW_LEFT keys before its diagonal to WINDOW_RIGHT past it."""
+
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return cutlass.min(self.seq.diagonal(row) + WINDOW_RIGHT + 1, self.seq.seqlen_k)
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return cutlass.max(last_kv - Int32(Uint32(self.keys_start(first_row)) // TILE_KV), 0) + 1
+
+    def cuts(self, first_row: Int32, rows: int, first_key: Int32) -> Boolean:
+        return (first_key + TILE_KV > self.keys_end(first_row)) | (first_key < self.keys_start(first_row + rows - 1))
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_between(end=self.keys_end(row) - first_key, start=self.keys_start(row) - first_key)
+
+    def keys_start(self, row: Int32) -> Int32:
+        return cutlass.max(self.seq.diagonal(row) - WINDOW_LEFT, 0)
 
 
 class WarpStorer(NamedTuple):
@@ -677,14 +671,15 @@ def columns_of(row: cute.Tensor) -> cute.TensorSSA:
     return columns.load()
 
 
-def mask_from(row: cute.Tensor, end: Int32) -> None:
-    """Hides a row's columns from `end` on."""
-    row.store(cute.where(columns_of(row) < end - 2 * quad_lane(), row.load(), -Float32.inf))
+class QuadRow(NamedTuple):
+    row: cute.Tensor
 
+    def keep_before(self, end: Int32) -> None:
+        self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
-def mask_before(row: cute.Tensor, start: Int32) -> None:
-    """Hides a row's columns before `start`."""
-    row.store(cute.where(columns_of(row) >= start - 2 * quad_lane(), row.load(), -Float32.inf))
+    def keep_between(self, start: Int32, end: Int32) -> None:
+        self.keep_before(end)
+        self.row.store(cute.where(columns_of(self.row) >= start - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
 
 def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
@@ -838,8 +833,7 @@ def store_a(a: cute.Tensor, tile: cute.Tensor) -> None:
 
 def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     """Rounds an accumulator into an A operand. A thread holds the same elements of both, in the same order."""
-    leading = cute.make_tensor(a.iterator, values.shape)
-    leading.store(values.load().to(a.element_type))
+    cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
 
 
 def take_turn(team: Int32) -> None:

@@ -44,12 +44,12 @@ SMEM bytes: 230400 used of 232448
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Uint32, Uint64
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, Uint64
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
 from cutlass.experimental.primitives import tcgen05_fence
 
@@ -60,8 +60,7 @@ TILE_Q = 128
 TILE_KV = 128
 RESCALE_THRESHOLD = 8.0  # in powers of two
 
-# fmhagen's runtime reads this without importing the module.
-INTERFACE = {
+INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_100a",
     "dtype": "bf16",
     "head_dim_qk": HEAD_DIM_QK,
@@ -69,8 +68,15 @@ INTERFACE = {
     "tile_q": TILE_Q,
     "tile_kv": TILE_KV,
     "mask": {"left": None, "right": None, "align": "bottom_right"},
-    "tensors": ("q", "k", "v", "out", "lse"),
+    "arguments": {  # in FmhaKernel's order: role, type, shape and access
+        "q": ("input", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "k": ("input", "bf16", ("batch", "seq_k", "heads_kv", 128), "tma"),
+        "v": ("input", "bf16", ("batch", "seq_k", "heads_kv", 128), "tma"),
+        "out": ("output", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "lse": ("output", "fp32", ("batch", "heads_q", "seq_q"), "rows"),
+    },
 }
+INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 THREADS = 384
 SOFTMAX_WARP = 0
@@ -123,13 +129,8 @@ class Sequence(NamedTuple):
     seqlen_q: Int32
     seqlen_k: Int32
 
-    def keys_end(self, row: Int32) -> Int32:
-        """One past the last key that `row` sees."""
-        return self.seqlen_k
-
-    def last_kv(self, row: Int32) -> Int32:
-        """The last KV tile that `row` sees, or the first if it sees none."""
-        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+    def mask(self) -> FullMask:
+        return FullMask(self)
 
     def q_tiles(self) -> Int32:
         return cute.ceil_div(self.seqlen_q, TILE_Q)
@@ -169,10 +170,9 @@ class Work(NamedTuple):
         batch_head, q_tile = self.order.locate(cursor)
         batch, head = divmod(batch_head, self.heads)
         kv_head, _ = divmod(head, self.group)
-        seq = self.seq
-        first_row = q_tile * TILE_Q
-        last_kv = seq.last_kv(first_row + TILE_Q - 1)
-        steps = last_kv + 1
+        seq, first_row = self.seq, q_tile * TILE_Q
+        last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
+        steps = seq.mask().kv_steps(first_row, last_kv)
         return Tile(seq, first_row, head, kv_head, batch, last_kv, steps)
 
     def place(self, tile: Tile, row: Int32) -> Place:
@@ -185,8 +185,7 @@ def divide_work(mQ: cute.Tensor, mK: cute.Tensor, sm_count: Int32) -> Work:
     group = cute.math.floordiv(heads, kv_heads)
     seq = Sequence(seqlen_q, seqlen_k)
     order = even_order(seq.q_tiles(), batches * heads, sm_count)
-    divisors = map(cute.FastDivmodDivisorV2, (heads, group))
-    return Work(seq, *divisors, order)
+    return Work(seq, *map(cute.FastDivmodDivisorV2, (heads, group)), order)
 
 
 class Outputs(NamedTuple):
@@ -340,11 +339,12 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         row = tile.first_row + tile_row()
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
-        # Only the first step, and those at an edge, pay for a mask. An early scale sends all steps that way.
-        inner_start = choose(scale.is_early, tile.steps, 1)
+        # Only the first step, and those at an edge, pay for a mask.
+        inner_start = tile.seq.mask().whole_from(tile.first_row, tile.last_kv, tile.steps)
+        inner_start = choose(scale.is_early, tile.steps, inner_start)  # an early scale sends all steps that way
         for step in cutlass.range(inner_start, unroll=1):
             scores = scaled(read_s(shared, tmem, use), scale.early)
-            apply_mask(scores, tile, row, step)
+            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step))
             row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
             use += 1
         for _ in cutlass.range(inner_start, tile.steps, unroll=1):
@@ -364,11 +364,6 @@ def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     wait_tmem_loads()
     fence_before_signal()
     return tSrS
-
-
-def apply_mask(scores: cute.Tensor, tile: Tile, row: Int32, step: Int32) -> None:
-    first_key = tile.first_key(step)
-    keep_visible(scores, Int32(0), tile.seq.keys_end(row) - first_key)
 
 
 @cute.jit
@@ -471,10 +466,7 @@ def write_o(shared: Shared, o: BlockStorer, tile: Tile, first_row: Int32, tO: cu
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`.
-
-    Q, K, V and O are (batch, seq, heads, dim), and the rows' statistics (batch, heads, seq). No extent may be 0.
-    """
+    """Pass an instance to `cute.compile`. INTERFACE gives each tensor's type and shape. No extent may be 0."""
 
     @cute.jit
     def __call__(
@@ -490,32 +482,20 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, sm_count)
         outputs = Outputs(mO, mLSE)
-        scale = split_scale(Float32(scale))
         q = tile_loader(mQ, 128)
         k = tile_loader(mK, TILE_KV)
         v = tile_loader(mV, TILE_KV)
         o = block_storer(mO, STAGING_COLUMNS)
+        scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, o, scale).launch(
-            grid=(work.order.workers, 1, 1),
-            block=(THREADS, 1, 1),
-            smem=SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=1,
+            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
         )
 
     @cute.kernel
     def kernel(
-        self,
-        work: Work,
-        q: TileLoader,
-        k: TileLoader,
-        v: TileLoader,
-        outputs: Outputs,
-        o: BlockStorer,
-        scale: Scale,
+        self, work: Work, q: TileLoader, k: TileLoader, v: TileLoader, outputs: Outputs, o: BlockStorer, scale: Scale
     ) -> None:
-        shared = shared_storage()
-        warp_index = cute.arch.warp_idx()
+        shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
             for source in (q, k, v):
                 cpasync.prefetch_descriptor(source.atom)
@@ -550,10 +530,7 @@ class FmhaKernel:
 
 
 class Channel(NamedTuple):
-    """A ring of slots, each with a barrier that says full and one that says empty.
-
-    Both ends count their uses of the ring from 0, and every method takes that count.
-    """
+    """A ring of slots, each with a barrier that says full and one that says empty. Each end counts its uses from 0."""
 
     barriers: cute.Tensor  # (stage, full or empty)
 
@@ -663,6 +640,10 @@ def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
 
 
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
 class Place(NamedTuple):
     """Where a row of a tile belongs in the output, if anywhere."""
 
@@ -673,11 +654,7 @@ class Place(NamedTuple):
 
 
 LOG2_E = 1.4426950408889634
-
-
 LN_2 = 0.6931471805599453
-
-
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
 
 
@@ -696,9 +673,8 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(
-        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
-    )
+    early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
+    return Scale(is_early, Float32(early), Float32(late))
 
 
 def exp2(x: Float32) -> Float32:
@@ -746,6 +722,29 @@ def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
 
 
+class FullMask(NamedTuple):
+    """A row sees every key of its sequence."""
+
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return self.seq.seqlen_k
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return last_kv + 1
+
+    def whole_from(self, first_row: Int32, last_kv: Int32, steps: Int32) -> Int32:
+        """The step from which nothing is hidden: any but the first."""
+        return 1
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_before(self.keys_end(row) - first_key)
+
+
 def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
     """Piece `index` of a row of an SMEM tile, when the row is cut into pieces of `length`."""
     return cute.local_tile(tile, (1, length), (row, index))[0, None]
@@ -778,10 +777,6 @@ def wait_block_stores() -> None:
     cute.arch.sync_warp()
 
 
-def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
-    return cutlass.min(cutlass.max(value, low), high)
-
-
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
     return cute.make_tensor(values.iterator + start, count)
 
@@ -800,12 +795,18 @@ def bits_below(n: Int32) -> Uint32:
     return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
 
 
-def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
-    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
-    for first in range(0, cute.size(scores), 32):
-        visible = bits_below(end - first) & ~bits_below(start - first)
-        for i in range(32):
-            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
+class ThreadRow(NamedTuple):
+    scores: cute.Tensor
+
+    def keep_before(self, end: Int32) -> None:
+        self.keep_between(Int32(0), end)
+
+    def keep_between(self, start: Int32, end: Int32) -> None:
+        """The others become -inf. One instruction can turn a word's bits into several predicates."""
+        for first in range(0, cute.size(self.scores), 32):
+            visible, scores = bits_below(end - first) & ~bits_below(start - first), span(self.scores, first, 32)
+            for i in range(32):
+                scores[i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[i], -Float32.inf))
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
@@ -856,9 +857,8 @@ def exp2_by_polynomial(powers: cute.TensorSSA) -> cute.TensorSSA:
 
 def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
     shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    return cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    )
+    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
+    return cute.make_tiled_mma(operation)
 
 
 def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
@@ -880,13 +880,7 @@ def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.T
 
 @cute.jit
 def issue_gemm(
-    mma: cute.TiledMma,
-    c: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    start: Int32,
-    depth: cutlass.Constexpr[int],
-    add: Boolean,
+    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
 ) -> None:
     """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
 

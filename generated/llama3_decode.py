@@ -25,7 +25,7 @@ SMEM bytes: 230400 used of 232448
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -40,21 +40,31 @@ HEAD_DIM_QK = 128
 HEAD_DIM_V = 128
 TILE_Q = 64
 TILE_KV = 128
+WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
 PAGE_ROWS = 16  # of one copy from the cache; a page is any multiple
 RESCALE_THRESHOLD = 8.0  # in powers of two
 
-# fmhagen's runtime reads this without importing the module.
-INTERFACE = {
+INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_90a",
     "dtype": "bf16",
     "head_dim_qk": HEAD_DIM_QK,
     "head_dim_v": HEAD_DIM_V,
     "tile_q": TILE_Q,
     "tile_kv": TILE_KV,
-    "mask": {"left": None, "right": 0, "align": "bottom_right"},
+    "mask": {"left": None, "right": WINDOW_RIGHT, "align": "bottom_right"},
     "page": PAGE_ROWS,
-    "tensors": ("q", "k", "v", "seqlens_k", "page_table", "out", "lse", "splits"),
+    "arguments": {  # in FmhaKernel's order: role, type, shape and access
+        "q": ("input", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "k": ("input", "bf16", ("pages", "page_size", "heads_kv", 128), "tma"),
+        "v": ("input", "bf16", ("pages", "page_size", "heads_kv", 128), "tma"),
+        "seqlens_k": ("input", "int32", ("batch",), "rows"),
+        "page_table": ("input", "int32", ("batch", "max_pages"), "rows"),
+        "out": ("output", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "lse": ("output", "fp32", ("batch", "heads_q", "seq_q"), "rows"),
+        "splits": ("scratch", "fp32", ("splits * batch", "seq_q", "heads_q", 136), "tma"),
+    },
 }
+INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 TEAMS = 1  # warpgroups, each with 64 rows of the tile to itself
 THREADS = 256
@@ -83,16 +93,10 @@ class Sequence(NamedTuple):
 
     def diagonal(self, row: Int32) -> Int32:
         """The key in line with `row`."""
-        token, _ = divmod(row, self.rows_per_token)
-        return token + self.seqlen_k - self.seqlen_q
+        return divmod(row, self.rows_per_token)[0] + self.seqlen_k - self.seqlen_q
 
-    def keys_end(self, row: Int32) -> Int32:
-        """One past the last key that `row` sees."""
-        return cutlass.min(self.diagonal(row) + 1, self.seqlen_k)
-
-    def last_kv(self, row: Int32) -> Int32:
-        """The last KV tile that `row` sees, or the first if it sees none."""
-        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+    def mask(self) -> CausalMask:
+        return CausalMask(self)
 
     def q_tiles(self) -> Int32:
         return cute.ceil_div(self.seqlen_q * self.rows_per_token.divisor, TILE_Q)
@@ -124,7 +128,7 @@ class Tile(NamedTuple):
 
 
 class Work(NamedTuple):
-    limits: Sequence  # what the tensors can hold
+    seq: Sequence  # the most that the tensors can hold
     mSeqlensK: cute.Tensor
     batches: Int32
     splits: cute.FastDivmodDivisorV2
@@ -136,18 +140,17 @@ class Work(NamedTuple):
         return self.order.start(cute.arch.block_idx()[0])
 
     def sequence(self, batch: Int32) -> Sequence:
-        seqlen_k = read_length(self.mSeqlensK, batch, self.limits.seqlen_k)
-        return Sequence(self.limits.seqlen_q, seqlen_k, self.limits.rows_per_token)
+        seqlen_k = read_length(self.mSeqlensK, batch, self.seq.seqlen_k)
+        return Sequence(self.seq.seqlen_q, seqlen_k, self.seq.rows_per_token)
 
     def tile(self, cursor: Int32) -> Tile:
         batch_head, q_tile = self.order.locate(cursor)
         batch_head, split = divmod(batch_head, self.splits)
         batch, kv_head = divmod(batch_head, self.kv_heads)
         head = kv_head * self.group.divisor
-        seq = self.sequence(batch)
-        first_row = q_tile * TILE_Q
-        last_kv = seq.last_kv(first_row + TILE_Q - 1)
-        steps = last_kv + 1
+        seq, first_row = self.sequence(batch), q_tile * TILE_Q
+        last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
+        steps = seq.mask().kv_steps(first_row, last_kv)
         share, extra = divmod(steps, self.splits)
         last_kv -= split * share + cutlass.min(split, extra)
         steps = share + Int32(split < extra)
@@ -179,8 +182,7 @@ def divide_work(
     seq = Sequence(seqlen_q, seqlen_k, cute.FastDivmodDivisorV2((group + 7) & ~7))
     splits = cute.math.floordiv(Int32(mSplits.shape[0]), batches)
     order = even_order(seq.q_tiles(), batches * kv_heads * splits, sm_count)
-    divisors = map(cute.FastDivmodDivisorV2, (splits, kv_heads, group))
-    return Work(seq, mSeqlensK, batches, *divisors, order)
+    return Work(seq, mSeqlensK, batches, *map(cute.FastDivmodDivisorV2, (splits, kv_heads, group)), order)
 
 
 class Results(NamedTuple):
@@ -230,13 +232,11 @@ def combine(splits: Splits, results: Results) -> None:
 def prepare_scores(tS: cute.Tensor, tile: Tile, first_row: Int32, step: Int32, scale: Scale) -> None:
     """Hides the keys that the 64 rows from `first_row` do not see. Most steps have none, and no early scale."""
     seq, first_key = tile.seq, tile.first_key(step)
-    on_edge = first_key + TILE_KV > seq.keys_end(first_row)
-    if on_edge | scale.is_early:
+    if seq.mask().cuts(first_row, 64, first_key) | scale.is_early:
         if scale.is_early:
             tS.store(tS.load() * scale.early)
         for r in cutlass.range_constexpr(2):
-            row = first_row + thread_row(r)
-            mask_from(row_of(tS, r), seq.keys_end(row) - first_key)
+            seq.mask().apply(QuadRow(row_of(tS, r)), first_row + thread_row(r), first_key)
 
 
 def release(channel: Channel, use: Uint32) -> None:
@@ -358,10 +358,7 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`.
-
-    Q, K, V and O are (batch, seq, heads, dim), and the rows' statistics (batch, heads, seq). No extent may be 0.
-    """
+    """Pass an instance to `cute.compile`. INTERFACE gives each tensor's type and shape. No extent may be 0."""
 
     @cute.jit
     def __call__(
@@ -381,34 +378,20 @@ class FmhaKernel:
         work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplits, sm_count)
         results = Results(mO, mLSE)
         outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
-        scale = split_scale(Float32(scale))
-        q = group_loader(mQ, work.limits.rows_per_token)
+        q = group_loader(mQ, work.seq.rows_per_token)
         k = page_loader(mK, PAGE_ROWS, mPageTable)
         v = page_loader(mV, PAGE_ROWS, mPageTable)
+        scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, scale).launch(
-            grid=(work.order.workers, 1, 1),
-            block=(THREADS, 1, 1),
-            smem=SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=1,
-            use_pdl=True,
+            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1, use_pdl=True
         )
         if outputs.is_split:
             rows = cute.size(mO.shape[:3])
             combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
-    def kernel(
-        self,
-        work: Work,
-        q: GroupLoader,
-        k: PageLoader,
-        v: PageLoader,
-        outputs: Outputs,
-        scale: Scale,
-    ) -> None:
-        shared = shared_storage()
-        warp_index = cute.arch.warp_idx()
+    def kernel(self, work: Work, q: GroupLoader, k: PageLoader, v: PageLoader, outputs: Outputs, scale: Scale) -> None:
+        shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
             for source in (q, k, v):
                 cpasync.prefetch_descriptor(source.atom)
@@ -431,10 +414,7 @@ class FmhaKernel:
 
 
 class Channel(NamedTuple):
-    """A ring of slots, each with a barrier that says full and one that says empty.
-
-    Both ends count their uses of the ring from 0, and every method takes that count.
-    """
+    """A ring of slots, each with a barrier that says full and one that says empty. Each end counts its uses from 0."""
 
     barriers: cute.Tensor  # (stage, full or empty)
 
@@ -720,11 +700,7 @@ def merge_splits(
 
 
 LOG2_E = 1.4426950408889634
-
-
 LN_2 = 0.6931471805599453
-
-
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
 
 
@@ -743,9 +719,8 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(
-        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
-    )
+    early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
+    return Scale(is_early, Float32(early), Float32(late))
 
 
 def exp2(x: Float32) -> Float32:
@@ -787,6 +762,28 @@ def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
     channel.wait_empty(use)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
+
+
+class CausalMask(NamedTuple):
+    """A row sees no key more than WINDOW_RIGHT past its diagonal."""
+
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return cutlass.min(self.seq.diagonal(row) + WINDOW_RIGHT + 1, self.seq.seqlen_k)
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return last_kv + 1
+
+    def cuts(self, first_row: Int32, rows: int, first_key: Int32) -> Boolean:
+        return first_key + TILE_KV > self.keys_end(first_row)
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_before(self.keys_end(row) - first_key)
 
 
 @cute.jit
@@ -844,9 +841,11 @@ def columns_of(row: cute.Tensor) -> cute.TensorSSA:
     return columns.load()
 
 
-def mask_from(row: cute.Tensor, end: Int32) -> None:
-    """Hides a row's columns from `end` on."""
-    row.store(cute.where(columns_of(row) < end - 2 * quad_lane(), row.load(), -Float32.inf))
+class QuadRow(NamedTuple):
+    row: cute.Tensor
+
+    def keep_before(self, end: Int32) -> None:
+        self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
 
 def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
@@ -983,5 +982,4 @@ def warpgroup_thread() -> Int32:
 
 def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     """Rounds an accumulator into an A operand. A thread holds the same elements of both, in the same order."""
-    leading = cute.make_tensor(a.iterator, values.shape)
-    leading.store(values.load().to(a.element_type))
+    cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))

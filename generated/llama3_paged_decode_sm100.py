@@ -43,12 +43,12 @@ SMEM bytes: 230400 used of 232448
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Uint32, Uint64
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, Uint64
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
 from cutlass.experimental.primitives import tcgen05_fence
 
@@ -57,21 +57,31 @@ HEAD_DIM_QK = 128
 HEAD_DIM_V = 128
 TILE_Q = 128
 TILE_KV = 128
+WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
 PAGE_ROWS = 16  # of one copy from the cache; a page is any multiple
 RESCALE_THRESHOLD = 8.0  # in powers of two
 
-# fmhagen's runtime reads this without importing the module.
-INTERFACE = {
+INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_100a",
     "dtype": "bf16",
     "head_dim_qk": HEAD_DIM_QK,
     "head_dim_v": HEAD_DIM_V,
     "tile_q": TILE_Q,
     "tile_kv": TILE_KV,
-    "mask": {"left": None, "right": 0, "align": "bottom_right"},
+    "mask": {"left": None, "right": WINDOW_RIGHT, "align": "bottom_right"},
     "page": PAGE_ROWS,
-    "tensors": ("q", "k", "v", "seqlens_k", "page_table", "out", "lse", "splits"),
+    "arguments": {  # in FmhaKernel's order: role, type, shape and access
+        "q": ("input", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "k": ("input", "bf16", ("pages", "page_size", "heads_kv", 128), "tma"),
+        "v": ("input", "bf16", ("pages", "page_size", "heads_kv", 128), "tma"),
+        "seqlens_k": ("input", "int32", ("batch",), "rows"),
+        "page_table": ("input", "int32", ("batch", "max_pages"), "rows"),
+        "out": ("output", "bf16", ("batch", "seq_q", "heads_q", 128), "tma"),
+        "lse": ("output", "fp32", ("batch", "heads_q", "seq_q"), "rows"),
+        "splits": ("scratch", "fp32", ("splits * batch", "seq_q", "heads_q", 136), "tma"),
+    },
 }
+INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 THREADS = 384
 SOFTMAX_WARP = 0
@@ -125,16 +135,10 @@ class Sequence(NamedTuple):
 
     def diagonal(self, row: Int32) -> Int32:
         """The key in line with `row`."""
-        token, _ = divmod(row, self.rows_per_token)
-        return token + self.seqlen_k - self.seqlen_q
+        return divmod(row, self.rows_per_token)[0] + self.seqlen_k - self.seqlen_q
 
-    def keys_end(self, row: Int32) -> Int32:
-        """One past the last key that `row` sees."""
-        return cutlass.min(self.diagonal(row) + 1, self.seqlen_k)
-
-    def last_kv(self, row: Int32) -> Int32:
-        """The last KV tile that `row` sees, or the first if it sees none."""
-        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+    def mask(self) -> CausalMask:
+        return CausalMask(self)
 
     def q_tiles(self) -> Int32:
         return cute.ceil_div(self.seqlen_q * self.rows_per_token.divisor, TILE_Q)
@@ -166,7 +170,7 @@ class Tile(NamedTuple):
 
 
 class Work(NamedTuple):
-    limits: Sequence  # what the tensors can hold
+    seq: Sequence  # the most that the tensors can hold
     mSeqlensK: cute.Tensor
     batches: Int32
     splits: cute.FastDivmodDivisorV2
@@ -178,18 +182,17 @@ class Work(NamedTuple):
         return self.order.start(cute.arch.block_idx()[0])
 
     def sequence(self, batch: Int32) -> Sequence:
-        seqlen_k = read_length(self.mSeqlensK, batch, self.limits.seqlen_k)
-        return Sequence(self.limits.seqlen_q, seqlen_k, self.limits.rows_per_token)
+        seqlen_k = read_length(self.mSeqlensK, batch, self.seq.seqlen_k)
+        return Sequence(self.seq.seqlen_q, seqlen_k, self.seq.rows_per_token)
 
     def tile(self, cursor: Int32) -> Tile:
         batch_head, q_tile = self.order.locate(cursor)
         batch_head, split = divmod(batch_head, self.splits)
         batch, kv_head = divmod(batch_head, self.kv_heads)
         head = kv_head * self.group.divisor
-        seq = self.sequence(batch)
-        first_row = q_tile * TILE_Q
-        last_kv = seq.last_kv(first_row + TILE_Q - 1)
-        steps = last_kv + 1
+        seq, first_row = self.sequence(batch), q_tile * TILE_Q
+        last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
+        steps = seq.mask().kv_steps(first_row, last_kv)
         share, extra = divmod(steps, self.splits)
         last_kv -= split * share + cutlass.min(split, extra)
         steps = share + Int32(split < extra)
@@ -221,8 +224,7 @@ def divide_work(
     seq = Sequence(seqlen_q, seqlen_k, cute.FastDivmodDivisorV2((group + 7) & ~7))
     splits = cute.math.floordiv(Int32(mSplits.shape[0]), batches)
     order = even_order(seq.q_tiles(), batches * kv_heads * splits, sm_count)
-    divisors = map(cute.FastDivmodDivisorV2, (splits, kv_heads, group))
-    return Work(seq, mSeqlensK, batches, *divisors, order)
+    return Work(seq, mSeqlensK, batches, *map(cute.FastDivmodDivisorV2, (splits, kv_heads, group)), order)
 
 
 class Results(NamedTuple):
@@ -409,12 +411,12 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         row = tile.first_row + tile_row()
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
-        # Only the first step, and those at an edge, pay for a mask. An early scale sends all steps that way.
-        whole_tiles = Int32(Uint32(cutlass.max(tile.seq.keys_end(tile.first_row), 0)) // TILE_KV)
-        inner_start = choose(scale.is_early, tile.steps, clamp(tile.last_kv + 1 - whole_tiles, 1, tile.steps))
+        # Only the first step, and those at an edge, pay for a mask.
+        inner_start = tile.seq.mask().whole_from(tile.first_row, tile.last_kv, tile.steps)
+        inner_start = choose(scale.is_early, tile.steps, inner_start)  # an early scale sends all steps that way
         for step in cutlass.range(inner_start, unroll=1):
             scores = scaled(read_s(shared, tmem, use), scale.early)
-            apply_mask(scores, tile, row, step)
+            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step))
             row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
             use += 1
         for _ in cutlass.range(inner_start, tile.steps, unroll=1):
@@ -435,11 +437,6 @@ def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     fence_before_signal()
     cute.arch.mbarrier_arrive(shared.s.empty(use))
     return tSrS
-
-
-def apply_mask(scores: cute.Tensor, tile: Tile, row: Int32, step: Int32) -> None:
-    first_key = tile.first_key(step)
-    keep_visible(scores, Int32(0), tile.seq.keys_end(row) - first_key)
 
 
 @cute.jit
@@ -539,10 +536,7 @@ def write_o(mO: cute.Tensor, place: Place, tO: cute.Pointer, factor: Float32) ->
 
 
 class FmhaKernel:
-    """Pass an instance to `cute.compile`.
-
-    Q, K, V and O are (batch, seq, heads, dim), and the rows' statistics (batch, heads, seq). No extent may be 0.
-    """
+    """Pass an instance to `cute.compile`. INTERFACE gives each tensor's type and shape. No extent may be 0."""
 
     @cute.jit
     def __call__(
@@ -562,33 +556,20 @@ class FmhaKernel:
         work = divide_work(mQ, mK, mSeqlensK, mPageTable, mSplits, sm_count)
         results = Results(mO, mLSE)
         outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
-        scale = split_scale(Float32(scale))
-        q = group_loader(mQ, work.limits.rows_per_token)
+        q = group_loader(mQ, work.seq.rows_per_token)
         k = page_loader(mK, PAGE_ROWS, mPageTable)
         v = page_loader(mV, PAGE_ROWS, mPageTable)
+        scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, scale).launch(
-            grid=(work.order.workers, 1, 1),
-            block=(THREADS, 1, 1),
-            smem=SMEM_BYTES,
-            stream=stream,
-            min_blocks_per_mp=1,
+            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
         )
         if outputs.is_split:
             rows = cute.size(mO.shape[:3])
             combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
-    def kernel(
-        self,
-        work: Work,
-        q: GroupLoader,
-        k: PageLoader,
-        v: PageLoader,
-        outputs: Outputs,
-        scale: Scale,
-    ) -> None:
-        shared = shared_storage()
-        warp_index = cute.arch.warp_idx()
+    def kernel(self, work: Work, q: GroupLoader, k: PageLoader, v: PageLoader, outputs: Outputs, scale: Scale) -> None:
+        shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
             for source in (q, k, v):
                 cpasync.prefetch_descriptor(source.atom)
@@ -623,10 +604,7 @@ class FmhaKernel:
 
 
 class Channel(NamedTuple):
-    """A ring of slots, each with a barrier that says full and one that says empty.
-
-    Both ends count their uses of the ring from 0, and every method takes that count.
-    """
+    """A ring of slots, each with a barrier that says full and one that says empty. Each end counts its uses from 0."""
 
     barriers: cute.Tensor  # (stage, full or empty)
 
@@ -848,6 +826,10 @@ def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
 
 
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
 def read_length(lengths: cute.Tensor, index: Int32, most: Int32) -> Int32:
     """A number from the caller, which may be wrong, as one that is safe to address by."""
     return cutlass.max(cutlass.min(lengths[index], most), 0)
@@ -906,11 +888,7 @@ def merge_splits(
 
 
 LOG2_E = 1.4426950408889634
-
-
 LN_2 = 0.6931471805599453
-
-
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
 
 
@@ -929,9 +907,8 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(
-        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
-    )
+    early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
+    return Scale(is_early, Float32(early), Float32(late))
 
 
 def exp2(x: Float32) -> Float32:
@@ -979,6 +956,30 @@ def expect_tile(channel: Channel, use: Uint32, tiles: cute.Tensor) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), 2 * cute.size(tiles.shape[:2]))
 
 
+class CausalMask(NamedTuple):
+    """A row sees no key more than WINDOW_RIGHT past its diagonal."""
+
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return cutlass.min(self.seq.diagonal(row) + WINDOW_RIGHT + 1, self.seq.seqlen_k)
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return last_kv + 1
+
+    def whole_from(self, first_row: Int32, last_kv: Int32, steps: Int32) -> Int32:
+        """The step from which the diagonal hides nothing: 1 at least."""
+        whole_tiles = Int32(Uint32(cutlass.max(self.keys_end(first_row), 0)) // TILE_KV)
+        return clamp(last_kv + 1 - whole_tiles, 1, steps)
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_before(self.keys_end(row) - first_key)
+
+
 @cute.jit
 def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> None:
     """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as the row goes."""
@@ -986,10 +987,6 @@ def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> Non
     for i in cutlass.range_constexpr(cute.size(values) // length):
         if first + i * length < cute.size(row):
             aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
-
-
-def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
-    return cutlass.min(cutlass.max(value, low), high)
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -1010,12 +1007,18 @@ def bits_below(n: Int32) -> Uint32:
     return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
 
 
-def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
-    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
-    for first in range(0, cute.size(scores), 32):
-        visible = bits_below(end - first) & ~bits_below(start - first)
-        for i in range(32):
-            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
+class ThreadRow(NamedTuple):
+    scores: cute.Tensor
+
+    def keep_before(self, end: Int32) -> None:
+        self.keep_between(Int32(0), end)
+
+    def keep_between(self, start: Int32, end: Int32) -> None:
+        """The others become -inf. One instruction can turn a word's bits into several predicates."""
+        for first in range(0, cute.size(self.scores), 32):
+            visible, scores = bits_below(end - first) & ~bits_below(start - first), span(self.scores, first, 32)
+            for i in range(32):
+                scores[i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[i], -Float32.inf))
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
@@ -1066,9 +1069,8 @@ def exp2_by_polynomial(powers: cute.TensorSSA) -> cute.TensorSSA:
 
 def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
     shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    return cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    )
+    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
+    return cute.make_tiled_mma(operation)
 
 
 def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
@@ -1090,13 +1092,7 @@ def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.T
 
 @cute.jit
 def issue_gemm(
-    mma: cute.TiledMma,
-    c: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    start: Int32,
-    depth: cutlass.Constexpr[int],
-    add: Boolean,
+    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
 ) -> None:
     """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
 

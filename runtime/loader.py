@@ -11,12 +11,12 @@ import torch
 
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.hardware import ARCHITECTURES, architecture_with
 from fmhagen.runtime.store.bundle import Bundle, bundle_in_use
 from fmhagen.runtime.store.cache import cached_library
 from fmhagen.runtime.store.target import Emulator, Target
 
-_ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
-_SUPPORTED = "fmhagen's kernels run on Hopper (H100, H200) and on data-centre Blackwell (B200)"
+_SUPPORTED = f"fmhagen's kernels run on {' and on '.join(each.cards for each in ARCHITECTURES.values())}"
 
 
 def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, spec: str = "") -> Kernel:
@@ -38,7 +38,7 @@ def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, sp
 
 def arch_of(device: torch.device) -> str:
     """The architecture to build for, where the caller has no spec to name one."""
-    if device.type == "cuda" and (arch := _ARCHS.get(torch.cuda.get_device_capability(device))):
+    if device.type == "cuda" and (arch := architecture_with(torch.cuda.get_device_capability(device))):
         return arch
     place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
     raise ValueError(f"q is on {place}, and {_SUPPORTED}")
@@ -101,7 +101,7 @@ def suitable_gpus(target: Target) -> dict[torch.device, int]:
         first = gpus[0]
         raise KernelError(
             f"{target} needs a GPU of compute capability {major}.{minor}, and this machine's {first.name} has "
-            f"{first.major}.{first.minor}: {_other_way(target, _ARCHS.get((first.major, first.minor)))}"
+            f"{first.major}.{first.minor}: {_other_way(target, architecture_with((first.major, first.minor)))}"
         )
     return suitable
 
@@ -111,5 +111,6 @@ def _other_way(target: Target, present: str | None) -> str:
         return _SUPPORTED
     if target.emulator:
         return "it runs natively here, so leave emulation off"
-    emulation = ", or check this kernel slowly with emulate=True (--emulate)" if present == "sm_90a" else ""
+    emulable = ARCHITECTURES[target.module.interface.arch].emulated_on == present
+    emulation = ", or check this kernel slowly with emulate=True (--emulate)" if emulable else ""
     return f"use a spec with `arch: {present}`{emulation}"

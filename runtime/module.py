@@ -1,101 +1,18 @@
 """A generated module as the runtime sees it: text, and an interface that is read without running any of it."""
 
 import ast
+import copy
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Self
 
 import pydantic
 
+from fmhagen.runtime import format_1
 from fmhagen.runtime.errors import KernelError
-
-Arch = Literal["sm_90a", "sm_100a"]
-PARAMETER = "parameter_"  # how the name of a score's per-head parameter starts
-_INPUTS = rf"q|k|v|sinks|{PARAMETER}\w+|cu_seqlens_q|cu_seqlens_k|seqlens_k|page_table"
-_OUTPUTS = "out|lse|row_max|row_sum|order|splits"
-TensorName = Annotated[str, pydantic.Field(pattern=f"^({_INPUTS}|{_OUTPUTS})$")]
-
-
-class Record(pydantic.BaseModel):
-    """A frozen value that was read from a file. An unknown field could change its meaning, so it is refused."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-
-class Mask(Record):
-    """How far a query sees to each side of its diagonal. None is unbounded."""
-
-    left: int | None = None
-    right: int | None = None
-    align: Literal["bottom_right", "top_left"] = "bottom_right"
-
-
-class Interface(Record):
-    """What a kernel computes, and the tensors that it takes, in order."""
-
-    arch: Arch
-    dtype: Literal["bf16", "fp16"]
-    head_dim_qk: int
-    head_dim_v: int
-    tile_q: int
-    tile_kv: int
-    mask: Mask
-    softcap: float | None = None
-    score: str | None = None
-    page: int | None = None  # a cache's page size must be a multiple
-    tensors: tuple[TensorName, ...]
-
-    @pydantic.field_validator("tensors")
-    @classmethod
-    def _is_attention(cls, tensors: tuple[str, ...]) -> tuple[str, ...]:
-        if not {"q", "k", "out"} <= set(tensors):
-            raise ValueError("should have q, k and out")
-        return tensors
-
-    @property
-    def normalized(self) -> bool:
-        return "row_sum" not in self.tensors
-
-    @property
-    def v_is_k(self) -> bool:
-        return "v" not in self.tensors
-
-    @property
-    def varlen(self) -> bool:
-        return "cu_seqlens_q" in self.tensors
-
-    @property
-    def cache(self) -> Literal["dense", "padded", "paged"]:
-        return "paged" if "page_table" in self.tensors else "padded" if "seqlens_k" in self.tensors else "dense"
-
-    @property
-    def decode(self) -> bool:
-        return "splits" in self.tensors
-
-    @property
-    def split_width(self) -> int:
-        """A row of `splits` holds O, its maximum and its sum, in whole 32-byte sectors."""
-        return self.head_dim_v + 8
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.tensors[: self.tensors.index("out")]
-
-    @property
-    def per_head(self) -> tuple[str, ...]:
-        """The inputs that hold one number for each query head."""
-        return tuple(name for name in self.tensors if name == "sinks" or name.startswith(PARAMETER))
-
-    @property
-    def packed(self) -> tuple[str, ...]:
-        """The operands whose sequences lie end to end. Users leave out the batch dimension, and the kernel gets a 1."""
-        return (*("q", "out") * self.varlen, *("k", "v") * ("cu_seqlens_k" in self.tensors))
-
-    @property
-    def statistics(self) -> tuple[str, ...]:
-        """The outputs that hold one number for each query row."""
-        return tuple(name for name in self.tensors if name in ("lse", "row_max", "row_sum"))
+from fmhagen.runtime.interface import Interface
 
 
 @dataclass(frozen=True)
@@ -110,26 +27,32 @@ class Origin:
 class Module:
     name: str
     text: str
+    digest: str  # its identity: see `digest_of`
     interface: Interface
+    constants: Mapping[str, int]  # the whole numbers at its top level
     origin: Origin | None = None
 
     @classmethod
     def parse(cls, name: str, text: str) -> Self:
         try:
-            return cls(name, text, Interface.model_validate(_read_interface(text)))
+            tree = ast.parse(text)
+            assigned = _assignments(tree)
+            interface = Interface.model_validate(_read_interface(assigned))
         except pydantic.ValidationError as error:
             raise KernelError(f"{name} has an INTERFACE that this fmhagen cannot run: {first_fault(error)}") from None
         except (SyntaxError, TypeError, ValueError) as error:
             raise KernelError(f"{name} is not a module that `fmhagen build` wrote: {error}") from None
-
-    @property
-    def digest(self) -> str:
-        return digest_of(self.text)
+        values = {name: node.value for name, node in assigned.items() if isinstance(node, ast.Constant)}
+        constants = {name: value for name, value in values.items() if isinstance(value, int)}
+        return cls(name, text, _digest(text, tree), interface, constants)
 
 
 def digest_of(text: str) -> str:
-    """A module's identity. The header only names the spec, so a moved or renamed spec keeps its kernel."""
-    return hashlib.sha256(re.sub(r"\A(#.*\n)*", "", text).encode()).hexdigest()
+    """A module's identity: its code, without comments, docstrings or layout. Other text stands for itself."""
+    try:
+        return _digest(text, ast.parse(text))
+    except (SyntaxError, ValueError):
+        return format_1.digest(text)
 
 
 def file_stem(name: str) -> str:
@@ -142,19 +65,54 @@ def first_fault(error: pydantic.ValidationError) -> str:
     return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
 
 
-def _read_interface(text: str) -> object:
-    constants = {
+def _digest(text: str, tree: ast.Module) -> str:
+    match _assignments(tree).get("INTERFACE"):
+        case ast.Dict(keys=keys) if any(getattr(key, "value", None) == "arguments" for key in keys):
+            words: list[str] = []
+            _spell(tree, words)
+            return hashlib.sha256(" ".join(words).encode(errors="backslashreplace")).hexdigest()
+    return format_1.digest(text)
+
+
+def _spell(node: object, words: list[str]) -> None:
+    """Bundles and records store the result, so it must be the same in every Python, which `ast.dump` is not.
+
+    Newer ones add fields that are empty for this code, and may leave empty strings among an f-string's parts.
+    """
+    if isinstance(node, ast.Constant):
+        words.append(ascii(node.value))
+    elif isinstance(node, ast.JoinedStr):
+        _spell(["f(", *(part for part in node.values if getattr(part, "value", None) != ""), ")"], words)
+    elif isinstance(node, ast.AST):
+        words.append(type(node).__name__)
+        for field in node._fields:
+            if value := getattr(node, field, None):
+                words.append(field)
+                _spell(value, words)
+        words.append(")")
+    elif isinstance(node, list):
+        for item in node:
+            if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)):  # a docstring
+                _spell(item, words)
+    else:
+        words.append(ascii(node))
+
+
+def _assignments(tree: ast.Module) -> dict[str, ast.expr]:
+    return {
         target.id: statement.value
-        for statement in ast.parse(text).body
+        for statement in tree.body
         if isinstance(statement, ast.Assign)
         for target in statement.targets
         if isinstance(target, ast.Name)
     }
 
+
+def _read_interface(assigned: Mapping[str, ast.expr]) -> object:
     class Inline(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.expr:
-            return constants.get(node.id, node)
+            return assigned.get(node.id, node)
 
-    if "INTERFACE" not in constants:
+    if "INTERFACE" not in assigned:
         raise ValueError("it has no INTERFACE")
-    return ast.literal_eval(Inline().visit(constants["INTERFACE"]))
+    return ast.literal_eval(Inline().visit(copy.deepcopy(assigned["INTERFACE"])))

@@ -75,7 +75,7 @@ def test_the_chart_shows_the_published_run(results, tmp_path):
 
 
 def estimate_row(results, rows):
-    step = estimate(plan_document(parse_document(rows[0].spec, "spec.yaml")))
+    step = estimate(plan_document(parse_document(rows[0].spec, "spec.yaml")).main)
     errors = [f"{step.share_of_peak / results.share_of_gemm(row.label) - 1:+.0%}" for row in rows]
     return [rows[0].label.rpartition(" ")[0], " and ".join(step.bounds), f"{step.share_of_peak:.0%}", *errors]
 

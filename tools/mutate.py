@@ -72,7 +72,7 @@ def first_miss(bundle: Bundle, target: Target) -> str | None:
     from fmhagen.verify import verify
 
     kernel = load_target(target, bundle.folder)
-    for schedule in schedules_for(target.module.text):
+    for schedule in schedules_for(target.module.constants):
         with under(schedule):
             for outcome in verify(kernel, CASES):
                 if outcome.misses:

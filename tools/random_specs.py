@@ -14,8 +14,9 @@ from typing import Any
 
 import yaml
 
-from fmhagen.codegen.families import make_plan
+from fmhagen.codegen.families import make_program
 from fmhagen.codegen.families.sm100.planner import Sm100Plan
+from fmhagen.codegen.model.hardware import ARCHITECTURES
 from fmhagen.codegen.spec.errors import Refusal
 from fmhagen.codegen.spec.schema import Spec
 
@@ -38,7 +39,7 @@ def accepted_specs(arch: str, seed: int = 0) -> Iterator[Values]:
     layout = next(wanted)
     for values in random_specs(arch, seed):
         try:
-            plan = make_plan(Spec.model_validate(values))
+            plan = make_program(Spec.model_validate(values)).main
         except Refusal:
             continue
         if not isinstance(plan, Sm100Plan) or _layout_of(plan) == layout:
@@ -121,7 +122,7 @@ def _without_gaps(values: Any) -> Any:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--arch", choices=["sm_100a", "sm_90a"], default="sm_100a")
+    parser.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..check import plan_document
-from ..model.plan import Plan
+from ..model.program import Program
 from ..spec.document import read_document
 from ..spec.errors import SpecError, printable, refuse_file
 from .render import render
@@ -36,7 +36,7 @@ def _is_spec(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
-def plan_file(spec: Path) -> Plan:
+def plan_file(spec: Path) -> Program:
     return plan_document(read_document(spec))
 
 

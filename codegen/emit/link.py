@@ -1,99 +1,30 @@
 """Makes a rendered module self-contained: copies in the `device/` helpers that it reaches, and writes its imports."""
 
-import ast
-import functools
 import re
-import symtable
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
-DEVICE = Path(__file__).parents[1] / "device"
+from .library import Import, library, uses
+
 IMPORTS_MARK = "# <imports>\n"
 HELPERS_HEADING = "# Helpers, copied from fmhagen's codegen/device/.\n"
 
 
-@dataclass(frozen=True, order=True)
-class Import:
-    module: str
-    member: str  # empty for `import module`
-    alias: str
-
-
-@dataclass(frozen=True)
-class Library:
-    helpers: dict[str, str]  # the text of each top-level function, class and constant, in the order of copying
-    imports: dict[str, Import]
-
-
 def link(body: str) -> str:
-    """`body` with its imports in place of `IMPORTS_MARK` and its helpers at the end."""
-    library = _library()
-    reached: set[str] = set()
-    pending = set(_free_names(body))
-    while pending:
-        name = pending.pop()
-        reached.add(name)
-        if name in library.helpers:
-            pending |= _uses(name) - reached
-    imports = _import_block([source for name, source in library.imports.items() if name in reached])
-    helpers = [text for name, text in library.helpers.items() if name in reached]
-    return "\n\n".join([body.replace(IMPORTS_MARK, imports), HELPERS_HEADING, *helpers])
+    """`body` with its imports in place of `IMPORTS_MARK` and its helpers at the end.
 
-
-@functools.cache
-def _library() -> Library:
-    library = Library({}, {})
-    for path in sorted(DEVICE.rglob("*.py")):
-        source = path.read_text(encoding="utf-8")
-        lines = source.splitlines(keepends=True)
-        for node in ast.parse(source).body:
-            library.imports.update(_imports(node))
-            if name := _defined_name(node):
-                if name in library.helpers:
-                    raise RuntimeError(f"two device helpers are named {name}")
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-                text = re.sub(r"  # type: ignore\S*", "", "".join(lines[first - 1 : node.end_lineno]))
-                library.helpers[name] = text
-    return library
-
-
-def _defined_name(node: ast.stmt) -> str | None:
-    match node:
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
-            return name
-    return None
-
-
-@functools.cache
-def _uses(helper: str) -> frozenset[str]:
-    return _free_names(_library().helpers[helper])
-
-
-def _free_names(source: str) -> frozenset[str]:
-    """The global names that `source` reads and does not define. Walking the `ast` for them takes four times as long."""
-    module = symtable.symtable(source, "<module>", "exec")
-    return frozenset(_globals(module) - {symbol.get_name() for symbol in module.get_symbols() if symbol.is_assigned()})
-
-
-def _globals(scope: symtable.SymbolTable) -> set[str]:
-    if isinstance(scope, symtable.Function):
-        names = set(scope.get_globals())
-    else:
-        names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
-    return names.union(*map(_globals, scope.get_children()))
-
-
-def _imports(node: ast.stmt) -> Iterator[tuple[str, Import]]:
-    """The names that `node` imports from outside `device/`."""
-    if isinstance(node, ast.Import):
-        for alias in node.names:
-            yield alias.asname or alias.name, Import(alias.name, "", alias.asname or "")
-    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-        for alias in node.names:
-            yield alias.asname or alias.name, Import(node.module, alias.name, alias.asname or "")
+    A method is reached if any code that is reached names an attribute so. One may reach more, so this goes round.
+    """
+    own, helpers = uses(body), library().helpers
+    names, attributes = set(own.names), set(own.attributes)
+    texts: list[str] = []
+    while texts != (texts := [helper.text(attributes) for name, helper in helpers.items() if name in names]):
+        for used in map(uses, texts):
+            names |= used.names - own.defined
+            attributes |= used.attributes
+    imports = _import_block([source for name, source in library().imports.items() if name in names])
+    copied = re.sub(r"^([A-Z_0-9]+ = .*\n)\n\n(?=[A-Z_0-9]+ = )", r"\1", "\n\n".join(texts), flags=re.MULTILINE)
+    return "\n\n".join([body.replace(IMPORTS_MARK, imports), HELPERS_HEADING, copied])
 
 
 def _import_block(imports: list[Import]) -> str:

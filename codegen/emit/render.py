@@ -1,63 +1,66 @@
-"""Writes a plan down as the text of a module."""
+"""Writes a program down as the text of a module."""
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import jinja2
+from jinja2.ext import Extension
 
-from ..model.plan import Plan
+from ..model.program import Program
 from ..report.explain import describe
 from ..spec import expressions
+from . import words
+from .layout import lay_out
 from .link import link
 
-_TENSOR_NAMES = {"out": "mO", "lse": "mLSE"}
+_HERE = Path(__file__).parent
 
 
-def render(plan: Plan) -> str:
-    """The module for `plan`, less the header that names its spec.
+def render(program: Program) -> str:
+    """The module for `program`, less the header that names its spec.
 
     A user's text never reaches it: a score is printed from its tree, and parameter names are plain identifiers.
     """
-    return link(_environment().get_template(f"families/{plan.family}/module.py.j2").render(plan=plan))
+    a, plan = program.attention, program.main
+    context = {
+        "program": program,
+        "plan": plan,
+        "a": a,
+        "tensors": functools.partial(words.tensors, program.arguments),
+        "q_loader": functools.partial(words.q_loader, a),
+        "kv_loader": functools.partial(words.kv_loader, plan),
+        "division": words.division(plan),
+        "tile_fields": words.tile_fields(plan),
+        "tile_rows": "CLUSTER * TILE_Q" if plan.cluster > 1 else "TILE_Q",
+        "mask": words.mask(a),
+        "scaling": words.scaling(a, program.arguments),
+        "late_scale": "1.0" if a.adjusts_scores else "scale.late",  # what is left for the exponential's FMA
+    }
+    return link(lay_out(_environment().get_template(f"{program.family}/module.py.j2").render(context)))
+
+
+class _KeepIndent(Extension):
+    """Where `{{ ... }}` stands alone on a line, every line of its value gets that line's indent."""
+
+    def preprocess(self, source: str, name: str | None, filename: str | None = None) -> str:
+        alone = r"(?m)^( +)\{\{ ([^{}\n]*) \}\}$"
+        return re.sub(alone, lambda m: f"{m[1]}{{{{ ({m[2]}) | string | trim | indent({len(m[1])}) }}}}", source)
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
+        loader=jinja2.FileSystemLoader([_HERE / "templates", _HERE.parent / "families"]),
+        extensions=[_KeepIndent],
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
         optimized=False,  # folding constants takes longer than it saves
     )
-    environment.filters.update(describe=describe, cute_name=_cute_name, quoted=json.dumps)
-    environment.filters.update(score_text=expressions.source, score_code=_score_code, has_numbers=_has_numbers)
+    environment.globals.update(Variable=words.Variable, Variables=words.Variables)
+    environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
+    environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
     return environment
-
-
-def _cute_name(tensor: str) -> str:
-    if tensor.startswith("parameter_"):  # users' names may differ only in their underscores
-        return f"mP{tensor[1:]}"
-    return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
-
-
-def _score_code(expression: expressions.Expression) -> str:
-    return expressions.source(_lowered(expression), function="score_{}", number="splat({})")
-
-
-def _lowered(expression: expressions.Expression) -> expressions.Expression:
-    """Division would call a slow routine. A prefix keeps users' parameters from hiding any name of the module."""
-    if isinstance(expression, expressions.Apply):
-        arguments = tuple(map(_lowered, expression.arguments))
-        if expression.operation == "/":
-            return expressions.Apply("*", (arguments[0], expressions.Apply("reciprocal", arguments[1:])))
-        return expressions.Apply(expression.operation, arguments)
-    return (
-        f"head_{expression}" if isinstance(expression, str) and expression not in expressions.VARIABLES else expression
-    )
-
-
-def _has_numbers(expression: expressions.Expression) -> bool:
-    return "splat(" in _score_code(expression)

@@ -1,14 +1,29 @@
-"""Every number and every rule of a kernel. Templates only write down what is decided here."""
+"""The kernel families. Their planners decide every number and every rule, and their templates only write it down."""
 
-from ..model.plan import Plan
-from ..spec.schema import Spec
-from .sm90.planner import plan_sm90
+from collections.abc import Callable
+
+from ..model.arguments import Argument, forward_arguments
+from ..model.attention import Attention, read_attention
+from ..model.program import Direction, Program
+from ..spec.schema import Arch, Spec
+from . import sm90, sm90_wide, sm100
+from .family import Family
+
+# Of each list, exactly one serves a given attention.
+FAMILIES: dict[tuple[Arch, Direction], tuple[Family, ...]] = {
+    ("sm_90a", "forward"): (sm90.FAMILY, sm90_wide.FAMILY),
+    ("sm_100a", "forward"): (sm100.FAMILY,),
+}
+ARGUMENTS: dict[Direction, Callable[[Attention], tuple[Argument, ...]]] = {"forward": forward_arguments}
 
 
-def make_plan(spec: Spec) -> Plan:
-    """The plan for `spec`, or a `Refusal`."""
-    if spec.arch == "sm_100a":
-        from .sm100.planner import plan_sm100
+def family_of(attention: Attention, direction: Direction) -> Family:
+    (family,) = (each for each in FAMILIES[attention.arch, direction] if each.serves(attention))
+    return family
 
-        return plan_sm100(spec)
-    return plan_sm90(spec)
+
+def make_program(spec: Spec, direction: Direction = "forward") -> Program:
+    """The program for `spec`, or a `Refusal`."""
+    attention = read_attention(spec)
+    family = family_of(attention, direction)
+    return Program(attention, direction, family.name, ARGUMENTS[direction](attention), family.kernels(spec, attention))

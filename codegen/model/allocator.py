@@ -1,7 +1,9 @@
 """Places regions in a memory: SMEM by bytes, TMEM by columns."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..spec.errors import Fix, Key, Refusal
 
@@ -17,6 +19,22 @@ class Memory:
     capacity: int
 
 
+class Lifetime(NamedTuple):
+    """The first and last phase of a step in which a region is in use. The kernel's barriers keep phases in order."""
+
+    first: int
+    last: int
+
+    def follows(self, other: "Lifetime") -> bool:
+        return self.first > other.last
+
+    def meets(self, other: "Lifetime") -> bool:
+        return not (self.follows(other) or other.follows(self))
+
+
+ALWAYS = Lifetime(0, sys.maxsize)
+
+
 @dataclass(frozen=True)
 class Request:
     """`stages` buffers of `size` each. `key` is where in the spec a refusal points."""
@@ -28,6 +46,7 @@ class Request:
     align: int = 1
     at: int | None = None
     reuses: str | None = None
+    live: Lifetime = ALWAYS
 
 
 @dataclass(frozen=True)
@@ -72,31 +91,27 @@ class MemoryMap:
         return self.used <= self.memory.capacity
 
 
-def place(memory: Memory, requests: Sequence[Request], may_reuse: Collection[tuple[str, str]] = ()) -> MemoryMap:
+def place(memory: Memory, requests: Sequence[Request]) -> MemoryMap:
     """Pinned regions go where they ask; the rest take the lowest free address, in order. The map may not fit.
 
-    Two regions share addresses only as (guest, host) in `may_reuse`: the pairs whose lifetimes the kernel's barriers
-    keep apart. A guest has one stage inside each stage of its host.
+    A guest, which `reuses` a host, must live after it, and has one stage inside each of the host's. Guests share
+    addresses with each other only if their lifetimes do not meet. Nothing else is shared.
     """
+    asked = {request.name: request for request in requests}
     for request in requests:
-        _check(memory, request, may_reuse)
+        _check(memory, request, asked)
     placed: dict[str, Region] = {}
     for request in sorted((request for request in requests if not request.reuses), key=lambda r: r.at is None):
-        placed[request.name] = _place_apart(memory, request, list(placed.values()), may_reuse)
-    guests = [_place_inside(memory, request, placed[request.reuses]) for request in requests if request.reuses]
-    return MemoryMap(memory, tuple(sorted([*placed.values(), *guests], key=lambda region: region.start)))
+        placed[request.name] = _place_apart(memory, request, list(placed.values()), asked)
+    for request in sorted((request for request in requests if request.reuses), key=lambda r: r.at is None):
+        rivals = [region for region in placed.values() if region.reuses and asked[region.name].live.meets(request.live)]
+        placed[request.name] = _place_inside(memory, request, placed[str(request.reuses)], rivals)
+    return MemoryMap(memory, tuple(sorted(placed.values(), key=lambda region: region.start)))
 
 
-def allocate(
-    memory: Memory,
-    requests: Sequence[Request],
-    arch: str,
-    *,
-    may_reuse: Collection[tuple[str, str]] = (),
-    fixes: Sequence[Fix] = (),
-) -> MemoryMap:
+def allocate(memory: Memory, requests: Sequence[Request], arch: str, *, fixes: Sequence[Fix] = ()) -> MemoryMap:
     """`place`, refusing a map that does not fit. `fixes` are the edits to try then, the most wanted first."""
-    layout = place(memory, requests, may_reuse)
+    layout = place(memory, requests)
     if not layout.fits:
         culprit = _past_the_end(layout).name
         check_fit(layout, next(request.key for request in requests if request.name == culprit), arch, fixes)
@@ -113,7 +128,7 @@ def check_fit(layout: MemoryMap, key: Key, arch: str, fixes: Sequence[Fix] = ())
         label=f"ends {_past_the_end(layout).end - memory.capacity} {memory.unit} past the limit",
         notes=["   ".join(str(region) for region in layout.regions if region.size > memory.capacity // 100)],
         fixes=fixes,
-        measure=lambda plan: f"{getattr(plan, memory.name.lower()).used} {memory.unit}",
+        memory=memory.name,
     )
 
 
@@ -121,8 +136,12 @@ def _past_the_end(layout: MemoryMap) -> Region:
     return next(region for region in layout.regions if region.end > layout.memory.capacity)
 
 
-def _check(memory: Memory, request: Request, may_reuse: Collection[tuple[str, str]]) -> None:
-    if request.reuses and (request.name, request.reuses) not in may_reuse:
+def _may_reuse(guest: Request, host: Request | None) -> bool:
+    return host is not None and not host.reuses and guest.live.follows(host.live)
+
+
+def _check(memory: Memory, request: Request, asked: Mapping[str, Request]) -> None:
+    if request.reuses and not _may_reuse(request, asked.get(request.reuses)):
         raise Refusal(
             (*request.key, "reuses"),
             f"{request.name} cannot reuse {request.reuses}: the kernel needs both at the same time",
@@ -136,39 +155,47 @@ def _check(memory: Memory, request: Request, may_reuse: Collection[tuple[str, st
         )
 
 
-def _place_apart(
-    memory: Memory, request: Request, placed: Sequence[Region], may_reuse: Collection[tuple[str, str]]
-) -> Region:
-    for region in _candidates(request, placed):
-        clashes = [other for other in placed if region.overlaps(other)]
-        if not clashes:
+def _place_apart(memory: Memory, request: Request, placed: Sequence[Region], asked: Mapping[str, Request]) -> Region:
+    stride = round_up(request.size, request.align)
+    for start in _starts(request, 0, placed):
+        region = Region(request.name, start, request.size, request.stages, stride)
+        if not (clashes := [other for other in placed if region.overlaps(other)]):
             return region
-    other = clashes[0]
-    reuse = [
-        Fix((*request.key[:-1], guest), {"reuses": host})
-        for guest, host in may_reuse
-        if {guest, host} == {request.name, other.name}
-    ]
-    raise Refusal(
-        (*request.key, "at"),
-        f"{region} overlaps {other} in {memory.name}",
-        fixes=[*reuse, Fix(request.key, {"at": round_up(other.end, request.align)}), Fix(request.key, {"at": None})],
+    other = asked[clashes[0].name]
+    pairs = [pair for pair in ((request, other), (other, request)) if _may_reuse(*pair)]
+    raise _overlap(
+        memory, request, region, clashes[0], [Fix(guest.key, {"reuses": host.name}) for guest, host in pairs]
     )
 
 
-def _candidates(request: Request, placed: Sequence[Region]) -> Iterator[Region]:
-    free = sorted({0, *(round_up(region.end, request.align) for region in placed)})
-    for start in free if request.at is None else [request.at]:
-        yield Region(request.name, start, request.size, request.stages, round_up(request.size, request.align))
-
-
-def _place_inside(memory: Memory, request: Request, host: Region) -> Region:
-    start = round_up(host.start, request.align) if request.at is None else request.at
-    if start < host.start or start + request.size > host.start + host.size:
+def _place_inside(memory: Memory, request: Request, host: Region, rivals: Sequence[Region]) -> Region:
+    """`rivals` are the guests that live at the same time. What holds for the first stage holds for all."""
+    taken = [replace(rival, stages=1) for rival in rivals if rival.reuses == host.name]
+    for start in _starts(request, host.start, taken):
+        region = Region(request.name, start, request.size, 1, host.stride, host.name)
+        if not (clashes := [other for other in taken if region.overlaps(other)]):
+            break
+    else:
+        raise _overlap(memory, request, region, clashes[0], [])
+    if start < host.start or region.end > host.start + host.size:
         raise Refusal(
             (*request.key, "at"),
-            f"{request.name} [{start}, {start + request.size}) must lie inside the {memory.unit} that it reuses, "
-            f"{host.name} [{host.start}, {host.start + host.size})",
+            f"{region} must lie inside the {memory.unit} that it reuses, {replace(host, stages=1)}",
             fixes=[Fix(request.key, {"at": None}), Fix(request.key, {"reuses": None})],
         )
-    return Region(request.name, start, request.size, host.stages, host.stride, host.name)
+    return replace(region, stages=host.stages)
+
+
+def _starts(request: Request, lowest: int, placed: Sequence[Region]) -> list[int]:
+    """Where the request may start, the lowest first. Unless it is pinned, the last is free."""
+    if request.at is not None:
+        return [request.at]
+    return sorted({round_up(address, request.align) for address in (lowest, *(region.end for region in placed))})
+
+
+def _overlap(memory: Memory, request: Request, region: Region, other: Region, fixes: Sequence[Fix]) -> Refusal:
+    return Refusal(
+        (*request.key, "at"),
+        f"{region} overlaps {other} in {memory.name}",
+        fixes=[*fixes, Fix(request.key, {"at": round_up(other.end, request.align)}), Fix(request.key, {"at": None})],
+    )

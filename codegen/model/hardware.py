@@ -1,5 +1,8 @@
-"""Limits of the GPUs, from the CUDA programming guide and the PTX ISA."""
+"""The architectures and element types, with their limits from the CUDA programming guide and the PTX ISA."""
 
+from dataclasses import dataclass
+
+from ..spec.schema import Arch, DType
 from .allocator import Memory
 
 WARP = 32
@@ -7,12 +10,51 @@ WARPGROUP_WARPS = 4
 REGISTERS = 65536  # an SM's, in 32-bit words
 REGISTER_STEP = 8  # setmaxnreg takes multiples of this
 
-SMEM = Memory("SMEM", "bytes", 227 * 1024)  # what one CTA may ask for, on both architectures
+SMEM = Memory("SMEM", "bytes", 227 * 1024)  # what one CTA may ask for, on every architecture here
 TMEM = Memory("TMEM", "columns", 512)
 
-ELEMENT_BYTES = 2  # bf16 and fp16
 MBARRIER_BYTES = 8
-MMA_K = 16
 MMA_MAX_N = 256
-SWIZZLE_COLUMNS = 64  # elements in a row of the 128-byte swizzle
-SWIZZLE_ALIGN = 1024  # bytes after which that swizzle repeats
+SWIZZLE_ALIGN = 1024  # bytes after which the 128-byte swizzle repeats
+
+
+@dataclass(frozen=True)
+class Element:
+    """A type of Q, K and V."""
+
+    bytes: int
+    dsl: str  # its name in `cutlass`
+
+    @property
+    def mma_depth(self) -> int:
+        return 32 // self.bytes
+
+    @property
+    def swizzle_columns(self) -> int:
+        """How many make a row of the 128-byte swizzle."""
+        return 128 // self.bytes
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one SM can do in a cycle."""
+
+    flops: int
+    dram_bytes: int  # its share of the card's bandwidth
+    exponentials: int = 16
+    smem_bytes: int = 128
+    l2_bytes: int = 64
+
+
+@dataclass(frozen=True)
+class Architecture:
+    mma: str  # the DSL's module for its tensor cores
+    mma_rows: int
+    rates: Rates
+
+
+ELEMENTS: dict[DType, Element] = {"bf16": Element(2, "BFloat16"), "fp16": Element(2, "Float16")}
+ARCHITECTURES: dict[Arch, Architecture] = {
+    "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),
+    "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28)),
+}

@@ -2,25 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..model.allocator import round_up
-from ..model.hardware import ELEMENT_BYTES, MMA_K, MMA_MAX_N
+from ..model.hardware import ARCHITECTURES, MMA_MAX_N
 from ..model.plan import Plan
 from ..spec.expressions import Apply, Expression
 
-
-@dataclass(frozen=True)
-class Rates:
-    """What one SM can do in a cycle."""
-
-    flops: int
-    mma_rows: int  # each MMA reads its K or V from SMEM afresh
-    dram_bytes: int  # its share of the card's bandwidth
-    exponentials: int = 16
-    smem_bytes: int = 128
-    l2_bytes: int = 64
-
-
-RATES = {"sm_90a": Rates(4096, 64, 14), "sm_100a": Rates(8192, 128, 28)}
 _SPECIAL_FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "/": 1, "tanh": 2}  # and their uses of the exp2 unit
 
 
@@ -40,13 +25,13 @@ class Estimate:
 
 
 def estimate(plan: Plan) -> Estimate:
-    a, rates, scores = plan.attention, RATES[plan.attention.arch], plan.tile_q * plan.tile_kv
-    loaded = ELEMENT_BYTES * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
+    a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
+    loaded = a.element.bytes * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
     special = 1 - plan.polynomial_exp2 + _SPECIAL_FUNCTIONS["tanh"] * bool(a.softcap) + _special_functions(a.score)
     cycles = {
-        "tensor cores": 2 * scores * (round_up(a.head_dim_qk, MMA_K) + plan.tile_v) / rates.flops,
+        "tensor cores": 2 * scores * (a.depth_qk + plan.tile_v) / rates.flops,
         "exponentials": scores * special / rates.exponentials,
-        "SMEM": (loaded + _operand_bytes(plan, rates)) / rates.smem_bytes,
+        "SMEM": (loaded + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
     }
     if a.decode:  # no other CTA has brought these keys into L2
@@ -56,13 +41,13 @@ def estimate(plan: Plan) -> Estimate:
     return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
 
 
-def _operand_bytes(plan: Plan, rates: Rates) -> int:
+def _operand_bytes(plan: Plan) -> int:
     """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
-    head_dim = plan.attention.head_dim_qk
-    kv = -(-plan.tile_q // rates.mma_rows) * plan.tile_kv * (head_dim + plan.tile_v)
+    head_dim, mma_rows = plan.attention.head_dim_qk, ARCHITECTURES[plan.attention.arch].mma_rows
+    kv = -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.tile_v)  # each MMA reads them afresh
     q = plan.tile_q * head_dim * (plan.q_source == "smem")
     p = plan.tile_q * plan.tile_kv * (1 + -(-plan.tile_v // MMA_MAX_N)) * (plan.p_source == "smem")
-    return ELEMENT_BYTES * (kv + q + p)
+    return plan.attention.element.bytes * (kv + q + p)
 
 
 def _special_functions(score: Expression | None) -> int:

@@ -1,40 +1,29 @@
 """A plan for people (`explain`, and each module's docstring) and for programs (`explain --json`)."""
 
-import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..model.allocator import MemoryMap, Region
-from ..model.plan import Attention, Plan
+from ..model.attention import Attention
+from ..model.plan import Plan
+from ..model.program import Program
 from ..model.warps import Role
 from ..spec import expressions
 from .estimate import estimate
 
 
-def describe(plan: Plan) -> str:
-    sections = [title(plan.attention), _choices(plan), _roles(plan), _channels(plan)]
-    return "\n\n".join([*sections, *(_memory(plan, layout) for layout in (plan.tmem, plan.smem) if layout)])
+def describe(program: Program) -> str:
+    return "\n\n".join([title(program), *(section for plan in program.plans for section in _sections(plan))])
 
 
-def resources(module: str) -> dict[str, str]:
-    """What `describe` wrote into a module's docstring, by name. SMEM addresses only follow from the sizes."""
-    found: dict[str, str] = {}
-    for section in module.partition('"""')[2].partition('"""')[0].split("\n\n")[1:]:
-        heading, *rows = section.split("\n")
-        name, _, summary = heading.partition(": ")
-        found |= {name: summary} if summary else {}
-        for cells in (re.split(r"\s{2,}", row.strip()) for row in rows):
-            match name.partition(" ")[0], cells:
-                case "Choices", [choice, value]:
-                    found[choice] = value
-                case "Warps", [warps, role, registers, *_]:
-                    found[f"{role} role"] = f"warps {warps}, {registers}"
-                case "Channels", [channel, _, slots]:
-                    found[f"{channel} channel"] = slots
-                case "SMEM" | "TMEM" as memory, [region, span, size] if not region.endswith("barriers"):
-                    found[f"{region} in {memory}"] = f"{size} at {span}" if memory == "TMEM" else size
-    return found
+def _sections(plan: Plan) -> list[str]:
+    return [
+        _choices(plan),
+        _roles(plan),
+        _channels(plan),
+        *(_memory(plan, layout) for layout in plan.memories.values()),
+    ]
 
 
 def describe_step(plan: Plan) -> str:
@@ -90,7 +79,8 @@ def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
     return [asdict(region) | {"end": region.end} for region in layout.regions]
 
 
-def title(attention: Attention) -> str:
+def title(program: Program) -> str:
+    attention = program.attention
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
@@ -103,9 +93,8 @@ def title(attention: Attention) -> str:
         "unnormalized": not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]
-    return textwrap.fill(
-        f"Attention {'decode' if attention.decode else 'forward'} for {attention.arch}: {', '.join(parts)}.", 116
-    )
+    kind = "decode" if attention.decode else program.direction
+    return textwrap.fill(f"Attention {kind} for {attention.arch}: {', '.join(parts)}.", 116)
 
 
 def _mask(attention: Attention) -> str:

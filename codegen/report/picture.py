@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from ..model.allocator import MemoryMap, Region
 from ..model.plan import Plan
+from ..model.program import Program
 from ..model.warps import Channel, Role
 from ..spec.errors import printable
 from .explain import bound, memory_summary, title, warp_range
@@ -31,12 +32,12 @@ COLOURS = {
 GREY = "#d8dee4"
 
 
-def svg(plan: Plan, name: str) -> str:
-    page = _Page()
+def svg(program: Program, name: str) -> str:
+    page, plan = _Page(), program.main
     page.line(name, size=18, weight="bold")
-    for text in (*title(plan.attention).splitlines(), f"Tiles of {plan.tile_q} x {plan.tile_kv}. {bound(plan)}."):
+    for text in (*title(program).splitlines(), f"Tiles of {plan.tile_q} x {plan.tile_kv}. {bound(plan)}."):
         page.line(text, fill=FAINT)
-    for layout in filter(None, (plan.tmem, plan.smem)):
+    for layout in plan.memories.values():
         page.heading(memory_summary(plan, layout))
         _memory(page, layout)
     page.heading("Warp roles, and the pipelines between them")

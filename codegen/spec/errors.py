@@ -1,13 +1,7 @@
 """What a refused spec says: the planner's `Refusal`, and the `SpecError` that places it in a file."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ..model.plan import Plan
 
 MAX_PROBLEMS = 20  # shown for one file
 _EXCERPT = 100  # columns shown to each side of the caret
@@ -32,7 +26,7 @@ class Refusal(Exception):
     """A rule of the planner that a spec breaks.
 
     `offset` points into the text at `key`. `fixes` are guesses. One reaches the user only if the edited spec plans,
-    with `measure` of that plan beside it.
+    and if the refusal is of a `memory` that overflows, with how much of it that plan uses.
     """
 
     def __init__(
@@ -44,11 +38,11 @@ class Refusal(Exception):
         offset: int | None = None,
         notes: Sequence[str] = (),
         fixes: Sequence[Fix] = (),
-        measure: Callable[[Plan], str] | None = None,
+        memory: str | None = None,
     ) -> None:
         super().__init__(message)
         self.key, self.message, self.label, self.offset = key, message, label, offset
-        self.notes, self.fixes, self.measure = notes, fixes, measure
+        self.notes, self.fixes, self.memory = notes, fixes, memory
 
 
 @dataclass(frozen=True, order=True)

@@ -1,1 +1,3 @@
 """`load`, `attention` and `spec_for`."""
+
+from fmhagen.api import released_ops as released_ops

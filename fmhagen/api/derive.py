@@ -10,15 +10,30 @@ import torch
 import yaml
 from torch import Tensor
 
+from fmhagen.codegen.model.hardware import ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
-from fmhagen.runtime.call.checks import check_dense, check_parameters
-from fmhagen.runtime.call.tensors import DTYPES
+from fmhagen.runtime.call.checks import check_dense, check_group
+from fmhagen.runtime.call.tensors import DTYPES, Tensors
+from fmhagen.runtime.interface import members_of
 
 Window = int | Sequence[int | None] | None
 
 DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
 _PAGE_ROWS = (16, 64)  # the fewest and the most that one copy takes from a page
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_NAMES = {DTYPES[name]: name for name in ELEMENTS}
+
+
+class Options(NamedTuple):
+    """All of a call but its tensors and its scale."""
+
+    left: int | None = None
+    right: int | None = None
+    align: str = "bottom_right"
+    softcap: float | None = None
+    score: str | None = None
+    decode: bool | None = None
+    num_splits: int | None = None
+    return_lse: bool = False
 
 
 class Traits(NamedTuple):
@@ -42,52 +57,38 @@ class Traits(NamedTuple):
     lse: bool
 
 
-def traits_of(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    window: Window = None,
-    align: str = "bottom_right",
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    score: str | None = None,
-    parameters: Mapping[str, Tensor] | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    seqlens_k: Tensor | None = None,
-    page_table: Tensor | None = None,
-    decode: bool | None = None,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-) -> Traits:
-    for name, value, kind in (("softcap", softcap, numbers.Real), ("score", score, str)):
+def traits_of(given: Tensors, options: Options) -> Traits:
+    for name, value, kind in (("softcap", options.softcap, numbers.Real), ("score", options.score, str)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
             raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
+    if "parameters" in given:
+        check_group("parameters", given["parameters"])
     try:
-        shape = q.shape
+        q, k, v = given["q"], given["k"], given["v"]
+        varlen, decode = "cu_seqlens_q" in given, options.decode
         if decode is None:
-            tokens, sequences = (shape[-3], 1 if cu_seqlens_q is None else cu_seqlens_q.numel() - 1)
-            decode = tokens <= DECODE_TOKENS * sequences or num_splits is not None
+            sequences = given["cu_seqlens_q"].numel() - 1 if varlen else 1
+            decode = q.shape[-3] <= DECODE_TOKENS * sequences or options.num_splits is not None
         return Traits(
-            q.device,
-            q.dtype,
-            shape[-1],
-            v.shape[-1],
-            v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
-            band_of(causal, window),
-            align,
-            softcap,
-            sinks is not None,
-            score,
-            () if parameters is None else tuple(parameters.keys()),
-            cu_seqlens_q is not None,
-            seqlens_k is not None,
-            None if page_table is None else k.shape[1],
-            decode,
-            return_lse,
+            device=q.device,
+            dtype=q.dtype,
+            head_dim_qk=q.shape[-1],
+            head_dim_v=v.shape[-1],
+            v_is_k=v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
+            band=(options.left, options.right),
+            align=options.align,
+            softcap=options.softcap,
+            sink="sinks" in given,
+            score=options.score,
+            parameters=members_of("parameters", given),
+            varlen=varlen,
+            padded="seqlens_k" in given,
+            page_size=k.shape[1] if "page_table" in given else None,
+            decode=decode,
+            lse=options.return_lse,
         )
-    except (AttributeError, IndexError, RuntimeError):
-        _name_the_fault({"q": q, "k": k, "v": v}, cu_seqlens_q, parameters)
+    except (AttributeError, IndexError, KeyError, RuntimeError):
+        _name_the_fault(given)
         raise
 
 
@@ -158,7 +159,7 @@ def _softmax(traits: Traits) -> dict[str, Any]:
         "sink": traits.sink or None,
         "softcap": None if traits.softcap is None else float(traits.softcap),
         "score": traits.score,
-        "parameters": sorted(map(str, traits.parameters)) or None,
+        "parameters": sorted(traits.parameters) or None,
     }
     return _without_none(softmax)
 
@@ -180,15 +181,12 @@ def _is_distance(value: object) -> bool:
     return value is None or (isinstance(value, int) and not isinstance(value, bool) and value >= 0)
 
 
-def _name_the_fault(operands: Mapping[str, Tensor], cu_seqlens_q: object, parameters: object) -> None:
-    for name, tensor in operands.items():
-        check_dense(name, tensor)
-        if tensor.dim() < 3:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be (batch, seq, heads, dim)") from None
-    if not isinstance(cu_seqlens_q, Tensor | None):
-        raise TypeError(f"cu_seqlens_q must be a torch.Tensor, not {type(cu_seqlens_q).__name__}") from None
-    if parameters is not None:
-        check_parameters(parameters)
+def _name_the_fault(given: Tensors) -> None:
+    for name in ("q", "k", "v", *given):
+        check_dense(name, given.get(name))
+        if name in ("q", "k", "v") and given[name].dim() < 3:
+            shape = tuple(given[name].shape)
+            raise ValueError(f"{name} has shape {shape}, and must be (batch, seq, heads, dim)") from None
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The kernel of a spec that its user wrote."""
 
 import os
+from dataclasses import replace
 
+from fmhagen.codegen.model.arguments import SPEC_KEYS
 from fmhagen.codegen.spec.document import read_document
 from fmhagen.loading import serving
 from fmhagen.loading.sources import Source, path_of, target_of
@@ -21,4 +23,5 @@ def load(spec: Source, bundle: str | os.PathLike[str] | None = None, emulate: bo
     with serving.PARSING:
         target = target_of(serving.module_of(document, bundle) if document else path, emulate)
     serving.record(path.name, (document or target.module).text)
-    return ops.traceable(loader.load_target(target, bundle, document.text if document else ""), target.key)
+    kernel = loader.load_target(target, bundle, document.text if document else "")
+    return ops.traceable(replace(kernel, spec_keys=SPEC_KEYS), target.key)

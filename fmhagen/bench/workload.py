@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fmhagen.runtime.call.kernel import Kernel
-from fmhagen.runtime.module import Interface, Mask
+from fmhagen.runtime.interface import Interface, Mask
 from fmhagen.runtime.partial import Partial, merge
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
@@ -101,7 +101,7 @@ def ours(kernel: Kernel, inputs: Inputs) -> Attention:
 
 def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]:
     """Those of torch's fused backends that compute what the interface describes."""
-    if interface.per_head or interface.softcap or interface.score or inputs.keys:
+    if inputs.others or interface.softcap or interface.score or inputs.keys:
         return {}
     calls = {name: sdpa(backend, inputs, interface.mask) for name, backend in BACKENDS.items()}
     return {name: call for name, call in calls.items() if call}

@@ -22,16 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = path_of(args.spec)
-    plan = plan_file(spec)
+    program = plan_file(spec)
+    plan = program.main
     fragments = layouts.fragments(plan) if args.layouts else []
     if args.svg:
-        _draw(args.svg, picture.svg(plan, spec.stem))
+        _draw(args.svg, picture.svg(program, spec.stem))
     if args.json:
         more = {"layouts": [asdict(fragment) for fragment in fragments]} if fragments else {}
         print(json.dumps(explain.as_json(plan) | more, indent=2))
     else:
         more_text = [layouts.describe(plan, fragments)] if fragments else []
-        print(explain.describe(plan), explain.describe_step(plan), *more_text, sep="\n\n")
+        print(explain.describe(program), explain.describe_step(plan), *more_text, sep="\n\n")
     return 0
 
 

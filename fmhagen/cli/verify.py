@@ -74,7 +74,7 @@ def _report(target: Target, kernel: "Kernel", names: Collection[str] | None) -> 
     from fmhagen.emulate import schedules_for
     from fmhagen.verify import verify
 
-    further = schedules_for(target.module.text)[1:] if target.emulator else []  # the first is the default
+    further = schedules_for(target.module.constants)[1:] if target.emulator else []  # the first is the default
     verdicts = []
     for outcome in verify(kernel, names, further):
         verdicts.append(not outcome.misses)

@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -29,9 +29,9 @@ class Emulator:
     lenient: bool = False  # for other projects' kernels, which leave out waits and fences that the ISA asks for
 
     @classmethod
-    def for_module(cls, module_text: str) -> "Emulator":
-        """One whose messages name the warps and barriers of this generated module."""
-        return cls(names_in(module_text))
+    def for_module(cls, constants: Mapping[str, int]) -> "Emulator":
+        """One whose messages name the warps and barriers of the generated module with these constants."""
+        return cls(names_in(constants))
 
     @property
     def name(self) -> str:

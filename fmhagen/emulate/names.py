@@ -1,6 +1,5 @@
 """What a kernel calls its warps and barriers."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -22,9 +21,8 @@ class Names:
         return f"mbarrier {name}" if name else f"the mbarrier at SMEM byte {offset}"
 
 
-def names_in(module_text: str) -> Names:
-    """Read from a generated module's constants: each role's first warp, and the SMEM map."""
-    constants = {name: int(value) for name, value in re.findall(r"^([A-Z_]+) = (\d+)\b", module_text, re.M)}
+def names_in(constants: Mapping[str, int]) -> Names:
+    """From a generated module's constants: each role's first warp, and the SMEM map."""
     return Names(_roles(constants), _barriers(constants))
 
 

@@ -26,8 +26,8 @@ def schedules(roles: Mapping[str, Sequence[int]]) -> list[Schedule]:
     return [EAGER, LATE, *(Schedule(f"{role} held", held_warps=tuple(warps)) for role, warps in roles.items())]
 
 
-def schedules_for(module_text: str) -> list[Schedule]:
-    return schedules(names_in(module_text).roles)
+def schedules_for(constants: Mapping[str, int]) -> list[Schedule]:
+    return schedules(names_in(constants).roles)
 
 
 @contextmanager

@@ -2,17 +2,14 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import band_of
+from fmhagen.api.derive import Options, band_of
 from fmhagen.api.functional import CALLS, Call, attention, prepare
 from fmhagen.runtime.call import checks, ops
-from fmhagen.runtime.call.kernel import NAMES
-
-_NO_OTHERS = (None,) * (len(NAMES) - 3)
+from fmhagen.runtime.call.tensors import Tensors
 
 
 def scaled_dot_product_attention(
@@ -37,10 +34,11 @@ def scaled_dot_product_attention(
         )
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
-    passed = [*autocast(query, key, value), *_NO_OTHERS]
+    q, k, v = autocast(query, key, value)
+    given = {"q": q, "k": k, "v": v}
     if ops.is_traced(query):
-        return _through_views(is_causal, enable_gqa, passed, scale)
-    out: Tensor = CALLS.recall(_prepare, passed, is_causal, enable_gqa)(passed, scale)
+        return _through_views(is_causal, enable_gqa, given, scale)
+    out: Tensor = CALLS.recall(_prepare, given, (is_causal, enable_gqa))(given, scale)
     return out
 
 
@@ -52,17 +50,17 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _prepare(passed: list[Any], causal: bool, grouped: bool) -> Call:
+def _prepare(given: Tensors, options: tuple[bool, bool]) -> Call:
     """A tensor and its transpose have one address, so later calls of the kind need no views, unless they broadcast."""
-    query, key, value = passed[:3]
-    if _broadcasts(query, key, value, grouped):
+    causal, grouped = options
+    if _broadcasts(given["q"], given["k"], given["v"], grouped):
         return functools.partial(_through_views, causal, grouped)
-    views = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-    return prepare([*views, *_NO_OTHERS], band_of(causal, None), "top_left", heads_first=True)
+    views = {name: tensor.transpose(1, 2) for name, tensor in given.items()}
+    return prepare(views, Options(*band_of(causal, None), align="top_left"), heads_first=True)
 
 
-def _through_views(causal: bool, grouped: bool, passed: list[Any], scale: float | None) -> Tensor:
-    query, key, value = passed[:3]
+def _through_views(causal: bool, grouped: bool, given: Tensors, scale: float | None) -> Tensor:
+    query, key, value = given.values()
     if not _broadcasts(query, key, value, grouped):
         return _heads_first(query, key, value, causal, scale)
     leading = _broadcast_shape(query, key, value, grouped)

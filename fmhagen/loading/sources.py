@@ -16,6 +16,7 @@ import fmhagen.specs
 from fmhagen.codegen.emit.build import find_specs, module_text
 from fmhagen.codegen.spec.document import Document, read_document
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.module import Module, Origin
 from fmhagen.runtime.store.target import Target
 
@@ -49,12 +50,12 @@ def generator_digest() -> str:
 
 
 def target_of(source: Source | Module, emulate: bool = False) -> Target:
-    """Emulation applies to sm_100a alone, so that one command can take the specs of both architectures."""
+    """Emulation applies only where there is an emulator, so that one command can take specs of every architecture."""
     module = source if isinstance(source, Module) else module_of(source)
-    if emulate and module.interface.arch == "sm_100a":
+    if emulate and ARCHITECTURES[module.interface.arch].emulated_on:
         from fmhagen.emulate import Emulator
 
-        return Target(module, Emulator.for_module(module.text))
+        return Target(module, Emulator.for_module(module.constants))
     return Target(module)
 
 

@@ -8,34 +8,15 @@ from typing import Any
 
 from fmhagen.codegen.check import Values, apply_fix, try_plan
 from fmhagen.codegen.emit.render import render
+from fmhagen.codegen.families import family_of
+from fmhagen.codegen.model.attention import read_attention
 from fmhagen.codegen.model.plan import Plan
+from fmhagen.codegen.model.program import Program
 from fmhagen.codegen.report.estimate import estimate
 from fmhagen.codegen.spec.errors import Fix, Key
 from fmhagen.codegen.spec.schema import Spec
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.store.target import Target
-
-_STAGES = (2, 3, 4, 6, 8)
-
-# Keys that change how a kernel works and not what it is given or returns.
-KNOBS: dict[str, dict[Key, tuple[object, ...]]] = {
-    "sm_90a": {
-        ("tiler", "q"): (64, 128, 192, 256),
-        ("tiler", "kv"): (64, 80, 96, 128, 160, 192),
-        ("schedule", "cluster"): (1, 2),
-        ("operands", "q"): ("smem", "rmem"),
-        ("operands", "p"): ("rmem", "smem"),
-        ("smem", "kv", "stages"): _STAGES,
-    },
-    "sm_100a": {
-        ("tiler", "q"): (128, 256),
-        ("tiler", "kv"): (64, 128),
-        ("softmax", "polynomial_exp2"): (0.0, 0.125, 0.25, 0.375),
-        ("operands", "p"): ("tmem", "smem"),
-        ("tmem", "s", "stages"): (1, 2),
-        ("smem", "kv", "stages"): _STAGES,
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -43,14 +24,18 @@ class Candidate:
     name: str  # of the spec
     settings: Mapping[Key, object]  # that it adds to the spec
     values: Values
-    plan: Plan
+    program: Program
+
+    @property
+    def plan(self) -> Plan:
+        return self.program.main
 
     def __str__(self) -> str:
         return ", ".join(f"{'.'.join(key)} {value}" for key, value in self.settings.items()) or "the spec as it is"
 
     @functools.cached_property
     def target(self) -> Target:
-        return Target(Module.parse(self.name, render(self.plan)))
+        return Target(Module.parse(self.name, render(self.program)))
 
 
 def candidates(name: str, values: Values) -> Iterator[Candidate]:
@@ -59,15 +44,16 @@ def candidates(name: str, values: Values) -> Iterator[Candidate]:
     The planner fits the other keys to those that are set, so the first few plans already differ widely.
     """
     spec = Spec.model_validate(values)
-    knobs = {key: options for key, options in KNOBS[spec.arch].items() if _given(spec, key) is None}
+    family = family_of(read_attention(spec), "forward")
+    knobs = {key: options for key, options in family.knobs.items() if _given(spec, key) is None}
     seen: set[str] = set()
     for count in range(len(knobs) + 1):
         found = []
         for settings in _settings(knobs, count):
             edited = functools.reduce(apply_fix, (Fix(key[:-1], {key[-1]: v}) for key, v in settings.items()), values)
-            if (plan := try_plan(edited)) and repr(plan) not in seen:
-                seen.add(repr(plan))
-                found.append(Candidate(name, settings, edited, plan))
+            if (program := try_plan(edited)) and repr(program) not in seen:
+                seen.add(repr(program))
+                found.append(Candidate(name, settings, edited, program))
         yield from sorted(found, key=lambda candidate: _promise(candidate.plan))
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
 
 import torch
 
 from fmhagen.runtime.call.tensors import DTYPES
-from fmhagen.runtime.module import PARAMETER, Interface
+from fmhagen.runtime.interface import Argument, Interface, member_of
 
 Arguments = dict[str, torch.Tensor]
 """A kernel's tensors by the interface's names. Operands have four dimensions here even where they are packed."""
+
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")  # which `lay_out` makes
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    per_head: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    others: Mapping[str, torch.Tensor] = field(default_factory=dict)  # every input but the operands and LENGTHS
     rows: Sequence[int] | None = None
     keys: Sequence[int] | None = None
     first_head: int = 0  # of a problem that was cut from a larger one
+    dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # of the others
 
     @classmethod
     def random(
@@ -43,17 +46,20 @@ class Inputs:
             shape = (batch, max(lengths, default=1), heads, dim)
             return torch.randn(shape, generator=generator, dtype=DTYPES[interface.dtype], device=device)
 
-        def per_head(name: str) -> torch.Tensor:
-            # Sinks that weigh about as much as the keys, and parameters in the range of ALiBi's slopes.
-            uniform = torch.rand(heads[0], generator=generator, device=device)
-            return 8 * uniform - 1 if name == "sinks" else torch.exp2(-8 * uniform)
+        def other(name: str, argument: Argument) -> torch.Tensor:
+            # Sinks that weigh about as much as the keys, and the rest in the range of ALiBi's slopes.
+            sizes = dict(zip(("seq_q", "heads_q", "seq_k", "heads_kv"), q.shape[1:3] + k.shape[1:3], strict=True))
+            uniform = torch.rand(argument.shape({"batch": batch, **sizes}), generator=generator, device=device)
+            return (8 * uniform - 1 if name == "sinks" else torch.exp2(-8 * uniform)).to(DTYPES[argument.dtype])
 
         q, k = normal(rows, heads[0], interface.head_dim_qk), normal(keys, heads[1], interface.head_dim_qk)
         v = k[..., : interface.head_dim_v] if interface.v_is_k else normal(keys, heads[1], interface.head_dim_v)
         own_rows = interface.varlen and len(set(rows)) > 1
         own_keys = (interface.varlen or interface.cache != "dense") and len(set(keys)) > 1
-        values = {name: per_head(name) for name in interface.per_head}
-        return cls(q, k, v, values, rows if own_rows else None, keys if own_keys else None)
+        declared = {name: interface.arguments[name] for name in interface.inputs if name not in (*"qkv", *LENGTHS)}
+        others = {name: other(name, argument) for name, argument in declared.items()}
+        dims = {name: argument.dims for name, argument in declared.items()}
+        return cls(q, k, v, others, rows if own_rows else None, keys if own_keys else None, dims=dims)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter((self.q, self.k, self.v))
@@ -76,24 +82,34 @@ class Inputs:
     def sequence(self, index: int) -> "Inputs":
         lengths = (self.row_counts[index], self.key_counts[index], self.key_counts[index])
         q, k, v = (tensor[index, None, :length] for tensor, length in zip(self, lengths, strict=True))
-        return Inputs(q, k, v, self.per_head, first_head=self.first_head)
+        others = self._others_at(batch=(index, 1), seq_q=(0, lengths[0]), seq_k=(0, lengths[1]))
+        return replace(self, q=q, k=k, v=v, others=others, rows=None, keys=None)
 
     def head(self, index: int) -> "Inputs":
         shared = index // (self.q.shape[2] // self.k.shape[2])
         q, k, v = (tensor[:, :, head, None] for tensor, head in zip(self, (index, shared, shared), strict=True))
-        per_head = {name: values[index, None] for name, values in self.per_head.items()}
-        return Inputs(q, k, v, per_head, self.rows, self.keys, self.first_head + index)
+        others = self._others_at(heads_q=(index, 1), heads_kv=(shared, 1))
+        return replace(self, q=q, k=k, v=v, others=others, first_head=self.first_head + index)
+
+    def _others_at(self, **spans: tuple[int, int]) -> dict[str, torch.Tensor]:
+        """Each span is a start and a length in the dimension of that name."""
+        others = dict(self.others)
+        for name, dims in self.dims.items():
+            for axis, dim in enumerate(dims):
+                if isinstance(dim, str) and dim in spans:
+                    others[name] = others[name].narrow(axis, *spans[dim])
+        return others
 
 
 def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int | None = None) -> Arguments:
     """A cache gets `spare` more rows than it needs. All that is unused is NaN, and pages are shuffled."""
     device = inputs.q.device
-    arguments = {"q": inputs.q, **inputs.per_head}
+    arguments = {"q": inputs.q, **inputs.others}
     operands = {"k": inputs.k} if interface.v_is_k else {"k": inputs.k, "v": inputs.v}
     if interface.varlen:
         arguments["q"] = packed(inputs.q, inputs.rows)
         arguments["cu_seqlens_q"] = integers([0, *accumulate(inputs.row_counts)], device)
-    if "k" in interface.packed:
+    if interface.arguments["k"].packed:
         arguments["cu_seqlens_k"] = integers([0, *accumulate(inputs.key_counts)], device)
         return arguments | {name: packed(tensor, inputs.keys) for name, tensor in operands.items()}
     if interface.cache == "dense":
@@ -113,9 +129,15 @@ def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int
 
 def keywords(arguments: Arguments, interface: Interface) -> dict[str, Any]:
     """The arguments as a user passes them."""
-    plain = {name: tensor[0] if name in interface.packed else tensor for name, tensor in arguments.items()}
-    parameters = {name.removeprefix(PARAMETER): plain.pop(name) for name in arguments if name.startswith(PARAMETER)}
-    return plain | {"parameters": parameters} if parameters else plain
+    passed: dict[str, Any] = {}
+    for name, tensor in arguments.items():
+        argument = interface.arguments[name]
+        value = tensor[0] if argument.packed else tensor
+        if argument.group:
+            passed.setdefault(argument.group, {})[member_of(name)] = value
+        else:
+            passed[name] = value
+    return passed
 
 
 def packed(tensor: torch.Tensor, lengths: Sequence[int] | None) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from fmhagen.runtime.module import Interface
+from fmhagen.runtime.interface import Interface
 from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import attention
 

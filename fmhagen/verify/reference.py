@@ -8,7 +8,7 @@ import torch
 
 from fmhagen.codegen.spec import expressions
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.module import PARAMETER, Interface, Mask
+from fmhagen.runtime.interface import Interface, Mask, member_of
 from fmhagen.verify.inputs import Inputs, integers, packed
 
 BLOCK_ELEMENTS = 2**25
@@ -58,7 +58,7 @@ def attention(
             groups = torch.unflatten(fresh(q[batches, rows]), 2, (k.shape[2], heads // k.shape[2]))
             scores = torch.einsum("bqhgd,bkhd->bhgqk", groups, keys).flatten(1, 2) * scale
             logits = _adjusted(scores, inputs, interface, where).masked_fill(~where.seen, -math.inf)
-            out[batches, rows], lse[batches, rows] = _weighted(logits, values, inputs.per_head.get("sinks"))
+            out[batches, rows], lse[batches, rows] = _weighted(logits, values, inputs.others.get("sinks"))
     if interface.varlen:
         out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
     return out, lse.mT
@@ -84,7 +84,7 @@ def _adjusted(scores: torch.Tensor, inputs: Inputs, interface: Interface, where:
     if interface.score is None:
         return scores
     heads = inputs.first_head + torch.arange(scores.shape[1], device=scores.device)
-    parameters = {name.removeprefix(PARAMETER): t for name, t in inputs.per_head.items() if name != "sinks"}
+    parameters = {member_of(n): t for n, t in inputs.others.items() if interface.arguments[n].group == "parameters"}
     per_head = {name: values.view(-1, 1, 1) for name, values in (parameters | {"head": heads}).items()}
     try:
         expression = expressions.parse(interface.score, parameters)

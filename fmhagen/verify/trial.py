@@ -26,7 +26,7 @@ class Trial:
         self.kernel = replace(kernel, launch=self._spy_on(kernel.launch), allocator=lambda _: self._allocate)
         self.interface = kernel.interface
         self.device = next(iter(kernel.sm_counts))
-        self.out_dtype = DTYPES[self.interface.dtype] if self.interface.normalized else torch.float32
+        self.out_dtype = DTYPES[self.interface.arguments["out"].dtype]
         self.operands = ("q", "k") if self.interface.v_is_k else ("q", "k", "v")
         self.misses: list[str] = []
         self.checks = 0

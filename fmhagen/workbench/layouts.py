@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.model.allocator import round_up
-from fmhagen.codegen.model.hardware import MMA_K, MMA_MAX_N, SWIZZLE_COLUMNS
+from fmhagen.codegen.model.hardware import ARCHITECTURES, MMA_MAX_N
 from fmhagen.codegen.model.plan import Plan
 from fmhagen.runtime.store.compiler import dsl_version
 
@@ -37,19 +37,24 @@ def fragments(plan: Plan) -> list[Fragment]:
 
 def _fragments(plan: Plan) -> list[Fragment]:
     # Where O is wider than an MMA, each of several warpgroups holds one such part.
-    o_columns = min(round_up(plan.tile_v, SWIZZLE_COLUMNS) if plan.tmem else plan.tile_v, MMA_MAX_N)
+    o_columns = min(_in_blocks(plan, plan.tile_v) if plan.tmem else plan.tile_v, MMA_MAX_N)
     qk, pv = _mma(plan, plan.tile_kv, plan.q_source, "K"), _mma(plan, o_columns, plan.p_source, "MN")
     return [_accumulator("S", plan, qk), _weights(plan, pv), _accumulator("O", plan, pv)]
 
 
+def _in_blocks(plan: Plan, columns: int) -> int:
+    return round_up(columns, plan.attention.element.swizzle_columns)
+
+
 def _mma(plan: Plan, columns: int, a_source: str, b_major: str) -> Any:
     import cutlass
-    from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
+    from cutlass.cute import nvgpu
 
-    types = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[plan.attention.dtype], cutlass.Float32
-    family, rows, group = (tcgen05, 128, [tcgen05.CtaGroup.ONE]) if plan.tmem else (warpgroup, 64, [])
-    operands = family.OperandSource[a_source.upper()], OperandMajorMode.K, OperandMajorMode[b_major]
-    return cutlass.cute.make_tiled_mma(family.MmaF16BF16Op(*types, (rows, columns, MMA_K), *group, *operands))
+    element, architecture = plan.attention.element, ARCHITECTURES[plan.attention.arch]
+    unit, shape = getattr(nvgpu, architecture.mma), (architecture.mma_rows, columns, element.mma_depth)
+    types, group = (getattr(cutlass, element.dsl), cutlass.Float32), [unit.CtaGroup.ONE] if plan.tmem else []
+    operands = unit.OperandSource[a_source.upper()], nvgpu.OperandMajorMode.K, nvgpu.OperandMajorMode[b_major]
+    return cutlass.cute.make_tiled_mma(unit.MmaF16BF16Op(*types, shape, *group, *operands))
 
 
 def _accumulator(name: str, plan: Plan, mma: Any) -> Fragment:
@@ -64,7 +69,7 @@ def _weights(plan: Plan, pv: Any) -> Fragment:
 
     rows, dtype = pv.shape_mnk[0], plan.attention.dtype
     if plan.p_source == "smem":
-        layout = tile_layout(rows, round_up(plan.tile_kv, SWIZZLE_COLUMNS))
+        layout = tile_layout(rows, _in_blocks(plan, plan.tile_kv))
         return Fragment("P", "smem", rows, plan.tile_kv, dtype, str(layout), cute.size_in_bytes(pv.op.a_dtype, layout))
     shape = rows, plan.tile_kv
     return _held("P", plan, shape, dtype, pv.make_fragment_A(pv.partition_shape_A(shape)), pv.tv_layout_A)

@@ -10,7 +10,8 @@ from typing import Literal
 import pydantic
 
 from fmhagen.codegen.emit.build import module_path, write
-from fmhagen.runtime.module import Record, digest_of
+from fmhagen.runtime.interface import Record
+from fmhagen.runtime.module import digest_of
 from fmhagen.runtime.store.bundle import bundle_in_use
 from fmhagen.runtime.store.compiler import dsl_version, installed_dsl
 from fmhagen.runtime.store.target import Target
@@ -18,7 +19,7 @@ from fmhagen.runtime.store.target import Target
 
 class Verification(Record):
     format: Literal[1]
-    module: str  # the digest of its text
+    module: str  # its identity: see `digest_of`
     dsl: str  # the version that compiled it
     gpu: str
     passed: bool
@@ -47,7 +48,7 @@ def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bo
 
 
 def lookup(module: Path, text: str, emulated: bool) -> Verification | None:
-    """The record of exactly this text, unless another DSL than the installed one compiled it."""
+    """The record of exactly this code, unless another DSL than the installed one compiled it."""
     try:
         record = Verification.model_validate_json(record_path(module, emulated).read_bytes())
     except (OSError, pydantic.ValidationError):

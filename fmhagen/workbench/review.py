@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fmhagen.codegen.emit import build
-from fmhagen.codegen.report.explain import resources
 from fmhagen.codegen.spec.document import decode_text
 from fmhagen.codegen.spec.errors import SpecError, printable
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.module import digest_of
 from fmhagen.workbench import records
+from fmhagen.workbench.resources import resources
 
 DIFF_LINES = 150  # for one module; a comment on a pull request has limited room
 

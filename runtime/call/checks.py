@@ -5,52 +5,35 @@ from collections.abc import Mapping
 import torch
 
 from fmhagen.runtime.call.layout import Layout
-from fmhagen.runtime.call.tensors import DTYPES
-from fmhagen.runtime.module import PARAMETER, Interface
+from fmhagen.runtime.call.tensors import DTYPES, Tensors
+from fmhagen.runtime.interface import Argument, Interface, Sizes
 
-OPERANDS = ("q", "k", "v", "out")
 MAX_SPLITS = 1024
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-_SPEC_KEYS = {
-    "sinks": "`softmax: {sink: true}`",
-    "cu_seqlens_q": "`batch: varlen`",
-    "cu_seqlens_k": "`batch: varlen` and `cache: dense`",
-    "seqlens_k": "`cache: padded` or `cache: paged`",
-    "page_table": "`cache: paged`",
-}
-
-Tensors = Mapping[str, torch.Tensor]
 
 
-def check_tensors(interface: Interface, given: Tensors) -> None:
-    """`given` holds the tensors of a call under the interface's names, with `out` if there is one."""
-    _check_names(interface, given)
-    for name, tensor in given.items():
-        _check_kind(name, tensor, _dtype(interface, name), given["q"].device)
-        if name in OPERANDS:
-            _check_operand(interface, name, tensor)
-    q, k = given["q"], given["k"]
-    heads_q, heads_kv = q.shape[-2], k.shape[-2]
-    if heads_q % heads_kv if heads_kv else heads_q:
-        raise ValueError(f"q has {heads_q} heads, which is no multiple of k's {heads_kv}")
-    for name, like in (("v", "k"), ("out", "q")):
-        if name in given:
-            _check_shape(name, given[name], (*given[like].shape[:-1], interface.head_dim_v), f"to go with {like}")
-    for name in interface.per_head:
-        _check_shape(name, given[name], (heads_q,), "with one value for each query head")
-    _check_sequences(interface, given)
+def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> Sizes:
+    """Holds each tensor to its declaration. `spec_keys` say what a spec needs for a tensor that this one lacks."""
+    declared = _declared(interface, given, spec_keys)
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}  # the tensor that first had each dimension
+    for key, argument in declared.items():
+        tensor = given[key]
+        _check_kind(key, tensor, DTYPES[argument.dtype], given["q"])
+        if tensor.dim() == len(argument.caller_dims):
+            for dim, size in argument.sizes(tensor.shape).items():
+                if dim not in sizes and size >= 0:
+                    sizes[dim], sources[dim] = size, key
+        _check_shape(key, tensor, argument, sizes, sources)
+    _check_sizes(interface, sizes, sources)
     if interface.v_is_k and "v" in given:
-        _check_v_is_k(k, given["v"])
-
-
-def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:
-    if v.numel() and (v.data_ptr() != k.data_ptr() or Layout.of(v).steps() != Layout.of(k).steps()):
-        raise ValueError(f"v must be k[..., :{v.shape[-1]}] or be left out, as this kernel reads V from K")
+        _check_v_is_k(given["k"], given["v"])
+    return sizes
 
 
 def check_options(interface: Interface, return_lse: bool, num_splits: int | None) -> None:
-    if return_lse and "lse" not in interface.tensors:
+    if return_lse and "lse" not in interface.arguments:
         cause = "has `lse: false`" if interface.normalized else "returns a Partial, whose LSE fmhagen.merge gives"
         raise ValueError(f"return_lse cannot be used: this kernel {cause}")
     if num_splits is None:
@@ -68,9 +51,9 @@ def check_dense(name: str, tensor: object) -> None:
         raise ValueError(f"{name} is a sparse or nested tensor, and must be a dense one") from None
 
 
-def check_parameters(parameters: object) -> None:
-    if not isinstance(parameters, Mapping):
-        raise TypeError(f"parameters must be a dict of tensors by name, not {type(parameters).__name__}") from None
+def check_group(name: str, group: object) -> None:
+    if not isinstance(group, Mapping):
+        raise TypeError(f"{name} must be a dict of tensors by name, not {type(group).__name__}") from None
 
 
 def checked_scale(scale: float) -> float:
@@ -81,73 +64,64 @@ def checked_scale(scale: float) -> float:
     return float(scale)
 
 
-def sequence_count(given: Tensors) -> int:
-    return given["cu_seqlens_q"].shape[0] - 1 if "cu_seqlens_q" in given else given["q"].shape[0]
+def _declared(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> dict[str, Argument]:
+    """The declaration of each tensor given: the inputs, a v that is k, and out."""
+    arguments = interface.arguments
+    declared = {interface.keys[name]: arguments[name] for name in interface.inputs}
+    if interface.v_is_k and "v" in given:
+        declared["v"] = arguments["k"]._replace(dims=(*arguments["k"].dims[:-1], interface.head_dim_v))
+    if "out" in given:
+        declared["out"] = arguments["out"]
+    if declared.keys() != given.keys():
+        _name_the_difference(declared, given, spec_keys)
+    return declared
 
 
-def _label(name: str) -> str:
-    """The argument as its user wrote it."""
-    return f"parameters[{name.removeprefix(PARAMETER)!r}]" if name.startswith(PARAMETER) else name
+def _name_the_difference(declared: Mapping[str, Argument], given: Tensors, spec_keys: Mapping[str, str]) -> None:
+    for key in (key for key in given if key not in declared):
+        keyword = key.partition("[")[0]
+        if any(argument.group == key for argument in declared.values()):
+            check_group(key, given[key])
+        if keyword in declared:
+            check_dense(keyword, {})
+        needs = f": that needs a spec with {spec_keys[keyword]}" if keyword in spec_keys else ""
+        raise TypeError(f"this kernel takes no {key}{needs}")
+    raise TypeError(f"this kernel also needs {' and '.join(key for key in declared if key not in given)}")
 
 
-def _dtype(interface: Interface, name: str) -> torch.dtype:
-    if name in OPERANDS:
-        return torch.float32 if name == "out" and not interface.normalized else DTYPES[interface.dtype]
-    return torch.float32 if name in interface.per_head else torch.int32
-
-
-def _check_names(interface: Interface, given: Tensors) -> None:
-    for name in given:
-        if name not in interface.inputs and name not in OPERANDS:
-            key = _SPEC_KEYS.get(name, "that name in `softmax.parameters`")
-            raise TypeError(f"this kernel takes no {_label(name)}: that needs a spec with {key}")
-    if missing := [_label(name) for name in interface.inputs if name not in given]:
-        raise TypeError(f"this kernel also needs {' and '.join(missing)}")
-
-
-def _check_kind(name: str, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    check_dense(_label(name), tensor)
+def _check_kind(key: str, tensor: torch.Tensor, dtype: torch.dtype, q: torch.Tensor) -> None:
+    check_dense(key, tensor)
     if tensor.dtype is not dtype:
-        raise ValueError(f"{_label(name)} is {tensor.dtype}, and this kernel needs {dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{_label(name)} is on {tensor.device}, and q is on {device}")
+        raise ValueError(f"{key} is {tensor.dtype}, and this kernel needs {dtype}")
+    if tensor.device != q.device:
+        raise ValueError(f"{key} is on {tensor.device}, and q is on {q.device}")
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{_label(name)} requires grad, and this kernel has no backward: call it under torch.no_grad()"
-        )
+        raise ValueError(f"{key} requires grad, and this kernel has no backward: call it under torch.no_grad()")
 
 
-def _check_operand(interface: Interface, name: str, tensor: torch.Tensor) -> None:
-    paged = name in ("k", "v") and interface.cache == "paged"
-    rows = ["tokens"] if name in interface.packed else ["pages", "page_size"] if paged else ["batch", "seq"]
-    if tensor.dim() != len(rows) + 2:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must be ({', '.join(rows)}, heads, dim)")
-    head_dim = interface.head_dim_qk if name in ("q", "k") else interface.head_dim_v
-    if tensor.shape[-1] != head_dim:
-        raise ValueError(f"{name} has head dim {tensor.shape[-1]}, and this kernel needs {head_dim}")
-    if paged and interface.page and (tensor.shape[1] % interface.page or not tensor.shape[1]):
-        raise ValueError(f"{name} has pages of {tensor.shape[1]}, and this kernel needs a multiple of {interface.page}")
+def _check_shape(key: str, tensor: torch.Tensor, argument: Argument, sizes: Sizes, sources: Mapping[str, str]) -> None:
+    dims = argument.caller_dims
+    named = [dim.removesuffix(" + 1") for dim in dims if isinstance(dim, str)]
+    if all(dim in sizes for dim in named) and tensor.shape == argument.shape(sizes):
+        return
+    wanted = f"({', '.join(map(str, dims))}{',' * (len(dims) == 1)})"
+    known = [f"{dim} is {sizes[dim]} in {sources[dim]}" for dim in named if sources.get(dim, key) != key]
+    where = f", where {' and '.join(known)}" if known else ""
+    raise ValueError(f"{key} has shape {tuple(tensor.shape)}, and must be {wanted}{where}")
 
 
-def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], reason: str) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{_label(name)} has shape {tuple(tensor.shape)}, and must be {shape} {reason}")
+def _check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str]) -> None:
+    heads_q, heads_kv = sizes["heads_q"], sizes["heads_kv"]
+    if heads_q % heads_kv if heads_kv else heads_q:
+        raise ValueError(f"q has {heads_q} heads, which is no multiple of k's {heads_kv}")
+    if interface.page:
+        page_size, pages = sizes["page_size"], sizes["max_pages"]
+        if page_size % interface.page or not page_size:
+            raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {interface.page}")
+        if pages * page_size >= 2**31:
+            raise ValueError(f"{sources['max_pages']} has {pages} pages for a sequence, which makes 2^31 keys or more")
 
 
-def _check_sequences(interface: Interface, given: Tensors) -> None:
-    """Every tensor must agree on the number of sequences."""
-    if interface.varlen and (given["cu_seqlens_q"].dim() != 1 or not given["cu_seqlens_q"].numel()):
-        raise ValueError(f"cu_seqlens_q has shape {tuple(given['cu_seqlens_q'].shape)}, and must be (batch + 1,)")
-    batch = sequence_count(given)
-    reason = f"for a batch of {batch}"
-    for name, length in (("cu_seqlens_k", batch + 1), ("seqlens_k", batch)):
-        if name in given:
-            _check_shape(name, given[name], (length,), reason)
-    if interface.cache == "paged":
-        table = given["page_table"]
-        if table.dim() != 2 or table.shape[0] != batch:
-            raise ValueError(f"page_table has shape {tuple(table.shape)}, and must be ({batch}, max_pages) {reason}")
-        if table.shape[1] * given["k"].shape[1] >= 2**31:
-            raise ValueError(f"page_table has {table.shape[1]} pages for a sequence, which makes 2^31 keys or more")
-    elif "k" not in interface.packed and given["k"].shape[0] != batch:
-        raise ValueError(f"k has batch {given['k'].shape[0]}, and q has {batch}")
+def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:
+    if v.numel() and (v.data_ptr() != k.data_ptr() or Layout.of(v).steps() != Layout.of(k).steps()):
+        raise ValueError(f"v must be k[..., :{v.shape[-1]}] or be left out, as this kernel reads V from K")

@@ -1,6 +1,5 @@
 """A loaded kernel: check the tensors, allocate the results, launch."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,18 +7,16 @@ from typing import Any, Self
 
 import torch
 
-from fmhagen.runtime.call import checks, tensors
+from fmhagen.runtime.call import checks
 from fmhagen.runtime.call.allocation import Allocate, allocator_on
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.memo import Memo
 from fmhagen.runtime.call.recipe import Recipe, recipe_for
-from fmhagen.runtime.module import PARAMETER, Interface
+from fmhagen.runtime.call.tensors import Tensors, check_apart, gather
+from fmhagen.runtime.interface import Interface
 from fmhagen.runtime.partial import Partial
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | Partial
-
-NAMES = ("q", "k", "v", "out", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
-_OUT, _SINKS = NAMES.index("out"), NAMES.index("sinks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +29,7 @@ class Kernel:
     sm_counts: Mapping[torch.device, int] = field(repr=False)  # of each device that can run it
     emulated: bool = False
     allocator: Callable[[torch.device], Allocate] = field(default=allocator_on, repr=False)
+    spec_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # see checks.check_tensors
     _recipes: Memo[Recipe] = field(default_factory=Memo, init=False, repr=False)
 
     def __call__(
@@ -41,75 +39,55 @@ class Kernel:
         v: torch.Tensor | None = None,
         *,
         scale: float | None = None,
-        out: torch.Tensor | None = None,
         return_lse: bool = False,
-        sinks: torch.Tensor | None = None,
-        parameters: Mapping[str, torch.Tensor] | None = None,
-        cu_seqlens_q: torch.Tensor | None = None,
-        cu_seqlens_k: torch.Tensor | None = None,
-        seqlens_k: torch.Tensor | None = None,
-        page_table: torch.Tensor | None = None,
         num_splits: int | None = None,
+        **tensors: torch.Tensor | Mapping[str, torch.Tensor] | None,
     ) -> Result:
         """softmax(scale * q @ k.T) @ v on (batch, seq, heads, dim) tensors, queued on torch's current stream.
 
         `scale` defaults to 1 / sqrt(q's head dim). With `return_lse` the result is (out, lse), where lse is
-        (batch, heads, seq) in fp32. A kernel with `normalize: false` returns a Partial. The arguments from `sinks` on
-        are for the specs that ask for them.
+        (batch, heads, seq) in fp32. A kernel with `normalize: false` returns a Partial. `tensors` are `out`, and those
+        that the spec asks for.
         """
-        passed = [q, k, v, out, sinks, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table]
-        names = () if parameters is None else append_parameters(passed, parameters)
-        return self.run(self._recipes.recall(self.recipe, passed, names, return_lse, num_splits), passed, scale)
+        return self.call(gather(q=q, k=k, v=v, **tensors), scale, return_lse, num_splits)
 
-    def recipe(self, passed: list[Any], parameters: Sequence[str], return_lse: bool, num_splits: int | None) -> Recipe:
-        """Check a call. `passed` holds the tensors of NAMES, and then the parameters."""
-        given = by_name(passed, parameters)
-        q = passed[0]
-        checks.check_dense("q", q)
-        if q.device not in self.sm_counts:
-            raise ValueError(f"q is on {q.device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
-        checks.check_tensors(self.interface, given)
-        checks.check_options(self.interface, return_lse, num_splits)
-        return recipe_for(self.interface, _names(parameters), given, return_lse, num_splits, self.sm_counts[q.device])
+    def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
+        return self.run(self._recipes.recall(self.recipe, given, (return_lse, num_splits)), given, scale)
 
-    def run(self, recipe: Recipe, passed: list[Any], scale: float | None) -> Result:
+    def recipe(self, given: Tensors, options: tuple[bool, int | None]) -> Recipe:
+        """Check a call. `options` are return_lse and num_splits."""
+        checks.check_dense("q", given.get("q"))
+        device = given["q"].device
+        if device not in self.sm_counts:
+            raise ValueError(f"q is on {device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
+        sizes = checks.check_tensors(self.interface, given, self.spec_keys)
+        checks.check_options(self.interface, *options)
+        return recipe_for(self.interface, given, sizes, self.sm_counts[device], *options)
+
+    def run(self, recipe: Recipe, given: Tensors, scale: float | None) -> Result:
         """Make a call of the kind that `recipe` was checked for. Every call pays for each line here."""
         scale = recipe.scale if scale is None else checks.checked_scale(scale)
-        inputs = recipe.inputs(passed)
-        written = [*itertools.starmap(self.allocator(recipe.device), recipe.allocations)]
-        if passed[_OUT] is not None:
-            written.insert(0, passed[_OUT])
+        inputs, allocate = recipe.inputs(given), self.allocator(recipe.device)
+        written: list[Any] = [each and allocate(*each) for each in recipe.allocations]
+        if "out" in given:
+            written[0] = given["out"]
         if recipe.layouts is None:
-            _fill_without_keys(written, self.interface.statistics, passed[_SINKS])
+            _fill_without_keys(written, self.interface.statistics, given.get("sinks"))
         else:
-            if passed[_OUT] is not None:
-                tensors.check_apart(passed[_OUT], zip(self.interface.inputs, inputs, strict=True))
+            if "out" in given:
+                check_apart(written[0], zip(self.interface.keys.values(), inputs, strict=False))
             if recipe.copies:
                 inputs = _with_copies(inputs, recipe.copies)
-            self.launch(recipe.layouts, *inputs, *written, *recipe.unused, scale, recipe.sm_count)
+            self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count)
 
-        if recipe.returned == 1:
-            return written[0]
-        return (written[0], written[1]) if recipe.returned == 2 else Partial(*written[:3])
+        result: Result = written[0]
+        if recipe.returned > 1:
+            result = (written[0], written[1]) if recipe.returned == 2 else Partial(*written[:3])
+        return result
 
     def limited_to(self, sm_count: int) -> Self:
         """The same kernel on at most `sm_count` CTAs, so that small inputs give each CTA many tiles."""
         return replace(self, sm_counts={device: min(count, sm_count) for device, count in self.sm_counts.items()})
-
-
-def append_parameters(passed: list[Any], parameters: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
-    """Returns their names."""
-    checks.check_parameters(parameters)
-    passed += parameters.values()
-    return tuple(parameters)
-
-
-def by_name(passed: list[Any], parameters: Sequence[str]) -> checks.Tensors:
-    return {name: tensor for name, tensor in zip(_names(parameters), passed, strict=True) if tensor is not None}
-
-
-def _names(parameters: Sequence[str]) -> tuple[str, ...]:
-    return (*NAMES, *(f"{PARAMETER}{name}" for name in parameters))
 
 
 def _with_copies(inputs: Sequence[torch.Tensor], copies: Iterable[tuple[int, Layout]]) -> list[torch.Tensor]:

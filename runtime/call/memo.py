@@ -5,9 +5,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from fmhagen.runtime.call.tensors import TMA_ALIGNMENT
+from fmhagen.runtime.call.tensors import TMA_ALIGNMENT, Tensors
 
 T = TypeVar("T")
+Options = TypeVar("Options", bound=tuple[Any, ...])
 _MOST_KINDS = 1024
 
 
@@ -17,27 +18,25 @@ class Memo(Generic[T]):
     def __init__(self) -> None:
         self._known: dict[object, T] = {}
 
-    def recall(self, work_out: Callable[..., T], tensors: list[Any], *options: object) -> T:
-        """`work_out(tensors, *options)`. The tensors start with q, k and v, and any may be None."""
+    def recall(self, work_out: Callable[[Tensors, Options], T], given: Tensors, options: Options) -> T:
+        """`work_out(given, options)`."""
         try:
             kind: object = (
                 work_out,
                 options,
                 tuple(map(type, options)),  # as True == 1
                 torch.is_grad_enabled(),
-                tensors[2] is None or tensors[2].data_ptr() == tensors[1].data_ptr(),  # whether v may be k
+                "v" not in given or given["v"].data_ptr() == given["k"].data_ptr(),  # whether v may be k
                 *[
-                    None
-                    if t is None
-                    else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % TMA_ALIGNMENT)
-                    for t in tensors
+                    (key, t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % TMA_ALIGNMENT)
+                    for key, t in given.items()
                 ],
             )
             known = self._known.get(kind)
-        except (AttributeError, RuntimeError, TypeError):  # the checks will name the argument that is to blame
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # the checks will name the argument to blame
             kind = known = None
         if known is None:
-            known = work_out(tensors, *options)
+            known = work_out(given, options)
             if len(self._known) >= _MOST_KINDS:
                 self.clear()
             if kind is not None:

@@ -2,7 +2,7 @@
 
 import functools
 
-from fmhagen.runtime.module import Interface
+from fmhagen.runtime.interface import Interface, Sizes
 
 # What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing its result.
 _SPLIT_COST = 2
@@ -10,10 +10,15 @@ _COMBINE_COST = 2  # likewise, of the second kernel, which one split does withou
 _HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of heads, rounded up to this
 
 
-def automatic_splits(
-    interface: Interface, batch: int, seq_q: int, seq_k: int, heads_q: int, heads_kv: int, sm_count: int
-) -> int:
-    rows = seq_q * _HEAD_MULTIPLE * _ceil_div(heads_q // heads_kv, _HEAD_MULTIPLE)
+def splits_for(interface: Interface, sizes: Sizes, sm_count: int) -> int:
+    """Packed sequences are taken to be of their mean length, and caches to be full."""
+    batch, heads_kv = sizes["batch"], sizes["heads_kv"]
+    seq_q = sizes.get("seq_q") or _ceil_div(sizes["tokens_q"], batch)
+    if interface.page:
+        seq_k = sizes["max_pages"] * sizes["page_size"]
+    else:
+        seq_k = sizes.get("seq_k") or _ceil_div(sizes["tokens_k"], batch)
+    rows = seq_q * _HEAD_MULTIPLE * _ceil_div(sizes["heads_q"] // heads_kv, _HEAD_MULTIPLE)
     q_tiles = batch * heads_kv * _ceil_div(rows, interface.tile_q)
     return _quickest(q_tiles, _ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
 

@@ -1,18 +1,55 @@
-"""Which views TMA can address, and which are safe to write."""
+"""A call's tensors: which views a kernel can read where they are, and which are safe to write."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
 from fmhagen.runtime.call.layout import Layout
+from fmhagen.runtime.hardware import ELEMENTS
+from fmhagen.runtime.interface import Argument, member_key
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, element.torch) for name, element in ELEMENTS.items()}
 TMA_ALIGNMENT = 16  # bytes, of the pointer and of every stride but the last
 
+Tensors = Mapping[str, torch.Tensor]
+"""Those of one call, by `Interface.keys`. Until the checks have passed they are whatever the caller gave."""
 
-def writable_layout(out: torch.Tensor) -> Layout:
+
+def gather(**keywords: Any) -> Tensors:
+    """Leaves out None, and gives each member of a dict a key of its own."""
+    given = {}
+    for keyword, value in keywords.items():
+        if value is None:
+            continue
+        if type(value) is torch.Tensor or not isinstance(value, Mapping):
+            given[keyword] = value
+        else:
+            given.update({member_key(keyword, member): tensor for member, tensor in value.items()})
+    return given
+
+
+def layout_of(tensor: torch.Tensor, argument: Argument) -> Layout:
+    """As the kernel counts the dimensions."""
+    return Layout.of(tensor).batched() if argument.packed else Layout.of(tensor)
+
+
+def in_place(tensor: torch.Tensor, argument: Argument) -> Layout | None:
+    """The layout in which the kernel can address the tensor where it is, if it can."""
+    layout, aligned = layout_of(tensor, argument), tensor.data_ptr() % TMA_ALIGNMENT == 0
+    match argument.access:
+        case "tma":
+            return _tma_layout(layout, TMA_ALIGNMENT // tensor.itemsize) if aligned else None
+        case "rows":
+            return layout if layout.strides[-1] == 1 else None
+        case "whole":
+            return Layout.contiguous(*layout.shape) if aligned and tensor.is_contiguous() else None
+
+
+def writable_layout(out: torch.Tensor, argument: Argument) -> Layout:
     """How the kernel writes `out`. A copy would hide its cost, so there is none."""
-    layout = tma_layout(out)
+    layout = in_place(out, argument)
     if layout is None:
         raise ValueError(
             f"out cannot be written in place: its last stride must be 1, and its address and other strides multiples "
@@ -31,24 +68,15 @@ def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -
             raise ValueError(f"out overlaps the memory that {name} spans: give it memory of its own")
 
 
-def tma_layout(tensor: torch.Tensor) -> Layout | None:
-    """Four dimensions in which TMA can address the tensor where it is, if it can."""
-    layout = operand_layout(tensor)
-    batch, seq, head, column = layout.strides
-    if column != 1 or tensor.data_ptr() % TMA_ALIGNMENT:
+def _tma_layout(layout: Layout, unit: int) -> Layout | None:
+    """`unit` is what every stride but the last must be a multiple of."""
+    if layout.strides[-1] != 1:
         return None
-    unit = TMA_ALIGNMENT // tensor.itemsize
-    if not (batch | seq | head) % unit:
+    if not math.gcd(*layout.strides[:-1]) % unit:
         return layout
     # Torch leaves any number as the stride of a dimension of size 1. It is never stepped along, but TMA checks it.
-    strides = layout.steps()[:3]
-    return None if any(stride % unit for stride in strides) else Layout(layout.shape, (*strides, 1))
-
-
-def operand_layout(tensor: torch.Tensor) -> Layout:
-    """Packed sequences get a batch of 1."""
-    layout = Layout.of(tensor)
-    return layout if tensor.dim() == 4 else layout.batched()
+    strides = layout.steps()[:-1]
+    return None if math.gcd(*strides) % unit else Layout(layout.shape, (*strides, 1))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

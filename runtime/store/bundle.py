@@ -17,13 +17,16 @@ from pathlib import Path
 import filelock
 import pydantic
 
+from fmhagen.runtime import format_1
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.module import Arch, Module, Origin, Record, digest_of, file_stem, first_fault
+from fmhagen.runtime.interface import Arch, Record
+from fmhagen.runtime.module import Module, Origin, file_stem, first_fault
 from fmhagen.runtime.store import compiler
 from fmhagen.runtime.store.target import Target
 
-# Covers the manifest's fields and the way a library is called. Every later release must go on reading each format.
-FORMAT = 1
+# Covers the manifest's fields, a module's INTERFACE and the way a library is called. Every later release must go on
+# reading each format. Format 2 added declared arguments, and a checksum of each module's file.
+FORMAT = 2
 
 
 class Toolchain(Record):
@@ -55,10 +58,19 @@ class _Kept(Record):
     name: str
     digest: str = pydantic.Field(pattern="^[0-9a-f]{64}$")
     generator: str
+    sha256: str | None = pydantic.Field(None, pattern="^[0-9a-f]{64}$")  # of its file; format 1 had none
 
     @property
     def file(self) -> str:
-        return f"{file_stem(self.name)}-{self.digest[:12]}.py"
+        return f"{file_stem(self.name)}-{(self.sha256 or self.digest)[:12]}.py"
+
+    def read(self, folder: Path) -> Module | None:
+        """None unless the file is whole."""
+        with contextlib.suppress(FileNotFoundError, KernelError):
+            text = (folder / self.file).read_text(encoding="utf-8", errors="replace")
+            if _sha256(text.encode()) == self.sha256 if self.sha256 else format_1.digest(text) == self.digest:
+                return Module.parse(self.name, text)
+        return None
 
 
 class _Versioned(pydantic.BaseModel):
@@ -95,12 +107,12 @@ class Bundle:
         kept = self._read().specs.get(spec) if self.manifest.is_file() else None
         if kept is None:
             return None
-        if (text := self._text(kept)) is None:
+        if (module := kept.read(self.folder)) is None:
             raise KernelError(
                 f"{kept.name} in the bundle {self.folder} is damaged, as {kept.file} is lost or does not match its "
                 f"checksum: run `fmhagen compile SPEC -o {self.folder}`"
             )
-        return replace(Module.parse(kept.name, text), origin=Origin(spec, kept.generator))
+        return replace(module, origin=Origin(spec, kept.generator))
 
     def ensure(self, target: Target) -> Entry:
         """Compile the target into the bundle, unless the installed DSL has already done so."""
@@ -129,7 +141,7 @@ class Bundle:
             name=target.module.name,
             arch=target.module.interface.arch,
             emulator=target.emulator.name if target.emulator else None,
-            sha256=hashlib.sha256(library).hexdigest(),
+            sha256=_sha256(library),
             toolchain=Toolchain(dsl=compiler.dsl_version(), cuda=build.cuda, machine=platform.machine()),
             registers=build.registers,
             spill_bytes=build.spill_bytes,
@@ -152,32 +164,25 @@ class Bundle:
         return self._read().kernels
 
     def _keep(self, module: Module, origin: Origin) -> None:
-        kept = _Kept(name=module.name, digest=module.digest, generator=origin.generator)
+        content = module.text.encode()
+        kept = _Kept(name=module.name, digest=module.digest, generator=origin.generator, sha256=_sha256(content))
         with filelock.FileLock(self.folder / ".lock"):
             manifest = self._read()
-            if self._text(kept) is None:
-                self._put(self.folder / kept.file, module.text.encode())
+            if not (path := self.folder / kept.file).is_file() or path.read_bytes() != content:
+                self._put(path, content)
             if manifest.specs.get(origin.spec) != kept:
                 manifest.specs[origin.spec] = kept
                 self._write(manifest)
 
-    def _text(self, kept: _Kept) -> str | None:
-        """None unless the file is whole."""
-        with contextlib.suppress(FileNotFoundError):
-            text = (self.folder / kept.file).read_text(encoding="utf-8", errors="replace")
-            if digest_of(text) == kept.digest:
-                return text
-        return None
-
     def _write(self, manifest: _Manifest) -> None:
-        self._put(self.manifest, manifest.model_dump_json(indent=2).encode())
+        self._put(self.manifest, manifest.model_copy(update={"format": FORMAT}).model_dump_json(indent=2).encode())
 
     def _read(self) -> _Manifest:
         afresh = "compile the kernels into a new folder"
         try:
             text = self.manifest.read_bytes()
-            if (found := _Versioned.model_validate_json(text).format) != FORMAT:
-                raise KernelError(f"{self.manifest} has format {found}, and this fmhagen reads {FORMAT}: {afresh}")
+            if not 1 <= (found := _Versioned.model_validate_json(text).format) <= FORMAT:
+                raise KernelError(f"{self.manifest} has format {found}, and this fmhagen reads 1 to {FORMAT}: {afresh}")
             return _Manifest.model_validate_json(text)
         except FileNotFoundError:
             return _Manifest(format=FORMAT, kernels={}, specs={})
@@ -190,7 +195,7 @@ class Bundle:
             return f"was compiled for an {entry.toolchain.machine} host, and this one is {platform.machine()}"
         if not library.is_file():
             return f"has lost its library {entry.file}"
-        if hashlib.sha256(library.read_bytes()).hexdigest() != entry.sha256:
+        if _sha256(library.read_bytes()) != entry.sha256:
             return f"is damaged, as {entry.file} does not match its checksum"
         return None
 
@@ -210,6 +215,10 @@ class Bundle:
 def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
     folder = folder or os.environ.get("FMHAGEN_BUNDLE")
     return Bundle(Path(folder)) if folder else None
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _absence(target: Target, entries: dict[str, Entry]) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.hardware import ELEMENTS
 from fmhagen.runtime.module import Module, file_stem
 from fmhagen.runtime.store.cubin import registers_and_spills
 from fmhagen.runtime.store.target import Emulator
@@ -41,7 +42,13 @@ class Build:
 def compile_module(module: Module, workdir: Path, emulator: Emulator | None = None) -> Build:
     source = workdir.resolve() / f"{file_stem(module.name)}.py"
     source.write_text(module.text, encoding="utf-8")
-    return compile_script([Path(__file__).with_name("trace.py"), source], module.interface.arch, workdir, emulator)
+    declarations = [
+        {"dtype": ELEMENTS[argument.dtype].cutlass, "dims": argument.dims, "access": argument.access}
+        for argument in module.interface.arguments.values()
+    ]
+    (arguments := source.with_suffix(".arguments.json")).write_text(json.dumps(declarations))
+    command = [Path(__file__).with_name("trace.py"), arguments, source]
+    return compile_script(command, module.interface.arch, workdir, emulator)
 
 
 def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: Emulator | None = None) -> Build:

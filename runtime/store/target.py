@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.module import Module
 
 
@@ -36,8 +37,9 @@ class Target:
 
     @property
     def capability(self) -> tuple[int, int]:
-        """The compute capability of the GPUs that run it. An `a` architecture runs on no other, earlier or later."""
-        return (9, 0) if self.emulator or self.module.interface.arch == "sm_90a" else (10, 0)
+        """That of the GPUs that run it."""
+        arch = self.module.interface.arch
+        return ARCHITECTURES[(self.emulator and ARCHITECTURES[arch].emulated_on) or arch].capability
 
     def __str__(self) -> str:
         return f"{self.module.name} ({self.module.interface.arch}{', emulated on Hopper' if self.emulator else ''})"

@@ -1,9 +1,10 @@
-"""The script that a child process runs to compile one module: `trace.py MODULE.py`.
+"""The script that a child process runs to compile one module: `trace.py ARGUMENTS.json MODULE.py`.
 
 The DSL takes its target from the environment when it is imported, and a compiler fault can end its process, so it gets
 a process of its own. This file imports nothing of fmhagen.
 """
 
+import collections
 import importlib.util
 import json
 import platform
@@ -17,35 +18,16 @@ from cutlass import cute
 TMA_ALIGNMENT = 16  # bytes
 
 
-def fake_arguments(interface: dict[str, Any]) -> list[Any]:
-    """Stand-ins for FmhaKernel's arguments, with everything dynamic but the head dims."""
-    batch, batch_kv, batch_split, seq_q, seq_k, heads_q, heads_kv = (cute.sym_int32() for _ in range(7))
-    dtype = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[interface["dtype"]]
-    qk, v = interface["head_dim_qk"], interface["head_dim_v"]
+def fake_arguments(declarations: list[dict[str, Any]]) -> list[Any]:
+    """Stand-ins for FmhaKernel's arguments, in which each named dimension is one symbol."""
+    symbols: dict[Any, Any] = collections.defaultdict(cute.sym_int32)
 
-    def stand_in(name: str) -> Any:
-        match name:
-            case "q":
-                return operand(dtype, batch, seq_q, heads_q, qk)
-            case "k" | "v":
-                return operand(dtype, batch_kv, seq_k, heads_kv, qk if name == "k" else v)
-            case "out":
-                return operand(
-                    cutlass.Float32 if "row_sum" in interface["tensors"] else dtype, batch, seq_q, heads_q, v
-                )
-            case "splits":
-                return operand(cutlass.Float32, batch_split, seq_q, heads_q, v + 8)  # Interface.split_width
-            case "lse" | "row_max" | "row_sum":
-                return array(cutlass.Float32, batch, heads_q, seq_q)
-            case "cu_seqlens_q" | "cu_seqlens_k" | "seqlens_k":
-                return array(cutlass.Int32, cute.sym_int32())
-            case "page_table":
-                return array(cutlass.Int32, cute.sym_int32(), cute.sym_int32())
-            case "order":
-                return cute.runtime.make_fake_tensor(cutlass.Int32, (cute.sym_int32(), 2), (2, 1), assumed_align=16)
-        return array(cutlass.Float32, heads_q)  # sinks and parameters
+    def stand_in(dtype: str, dims: list[Any], access: str) -> Any:
+        # The batch of 1 that packed tensors have is a symbol too, as kernels are written for any batch.
+        shape = [dim if isinstance(dim, int) and dim != 1 else symbols[dim] for dim in dims]
+        return {"tma": operand, "rows": array, "whole": compact}[access](getattr(cutlass, dtype), *shape)
 
-    return [*map(stand_in, interface["tensors"]), cutlass.Float32(1), cutlass.Int32(1), current_stream()]
+    return [*(stand_in(**each) for each in declarations), cutlass.Float32(1), cutlass.Int32(1), current_stream()]
 
 
 def operand(dtype: Any, *shape: Any) -> Any:
@@ -57,6 +39,11 @@ def operand(dtype: Any, *shape: Any) -> Any:
 def array(dtype: Any, *shape: Any) -> Any:
     """A tensor whose last stride is 1."""
     return cute.runtime.make_fake_tensor(dtype, shape, (*(cute.sym_int64() for _ in shape[1:]), 1))
+
+
+def compact(dtype: Any, *shape: Any) -> Any:
+    order = tuple(reversed(range(len(shape))))
+    return cute.runtime.make_fake_compact_tensor(dtype, shape, stride_order=order, assumed_align=TMA_ALIGNMENT)
 
 
 def current_stream() -> Any:
@@ -99,5 +86,4 @@ def import_file(path: str) -> Any:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it, for nothing
-    generated = import_file(sys.argv[1])
-    export(generated.FmhaKernel(), fake_arguments(generated.INTERFACE))
+    export(import_file(sys.argv[2]).FmhaKernel(), fake_arguments(json.loads(Path(sys.argv[1]).read_text())))

@@ -13,7 +13,7 @@ import yaml
 import fmhagen
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime.call import allocation
-from fmhagen.runtime.module import Mask
+from fmhagen.runtime.interface import Mask
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
 from tests.support import fakes

@@ -113,7 +113,7 @@ def test_gradients_are_refused_in_a_graph_too(loads):
 
 def test_a_graph_whose_kernel_is_not_loaded():
     with pytest.raises(fmhagen.KernelError, match=r"call fmhagen\.load"):
-        torch.ops.fmhagen.kernel(*random(3, 1, 9, 2, 64), [], "", "0" * 32)
+        torch.ops.fmhagen.launch(list(random(3, 1, 9, 2, 64)), "q\nk\nv", "0" * 32, None, False, None)
 
 
 @pytest.mark.gpu

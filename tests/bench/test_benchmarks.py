@@ -16,7 +16,7 @@ from fmhagen.bench import timing
 from fmhagen.bench.workload import Workload, ours, sdpa, torch_backends
 from fmhagen.cli import main
 from fmhagen.loading.sources import module_of
-from fmhagen.runtime.module import Mask
+from fmhagen.runtime.interface import Mask
 from tests.support.fakes import ALIBI, CAUSAL, PAGED, PARTIAL, VARLEN, TorchAttention, interface, taking
 
 
@@ -82,7 +82,8 @@ def test_each_study_has_specs_that_build_different_kernels(tmp_path):
     for text, path in paths.items():
         path.write_text(text)
     for study in STUDIES:
-        assert len({module_of(paths[study.spec(name)]).interface for name in study.variants}) == 2
+        first, second = (module_of(paths[study.spec(name)]).interface for name in study.variants)
+        assert first != second
 
 
 @pytest.mark.parametrize("option", ["--heads=3/2", "--heads=8/", "--seq=0", "--batch=two"])

@@ -86,11 +86,11 @@ def test_every_rule_is_raised_by_the_device_code():
 
 @pytest.mark.parametrize("name", ["hd128_causal_sm100", "hd256_smemp"])
 def test_names_and_schedules_agree_with_the_plan(name):
-    plan, text = plan_file(shipped_specs()[name]), module_of(name).text
+    plan, constants = plan_file(shipped_specs()[name]).main, module_of(name).constants
     for channel in plan.channels:
         last = plan.smem[channel.barriers].end - 8
-        assert names_in(text).barrier(last) == f"mbarrier {channel.name}.empty[{channel.stages - 1}]"
-    eager, late, *held = schedules_for(text)
+        assert names_in(constants).barrier(last) == f"mbarrier {channel.name}.empty[{channel.stages - 1}]"
+    eager, late, *held = schedules_for(constants)
     assert (eager.late_mma, late.late_mma) == (False, True)
     assert [warp for each in held for warp in each.held_warps] == list(range(plan.role("idle").first_warp))
     assert len(held) == plan.teams + 3

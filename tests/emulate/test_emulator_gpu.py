@@ -13,6 +13,7 @@ import pytest
 from fmhagen.emulate import EmulationFault, Emulator, schedules_for, under
 from fmhagen.emulate.names import names_in
 from fmhagen.loading.sources import module_of
+from fmhagen.runtime.module import Module
 from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.runtime.store.target import Target
 
@@ -62,7 +63,9 @@ class Saboteur(Emulator):
 
 def target(rule=None):
     module = module_of("hd64_tmemp")
-    return Target(module, Saboteur(names_in(module.text), rule=rule) if rule else Emulator.for_module(module.text))
+    return Target(
+        module, Saboteur(names_in(module.constants), rule=rule) if rule else Emulator.for_module(module.constants)
+    )
 
 
 @pytest.mark.parametrize("rule", BREAKS)
@@ -84,7 +87,7 @@ def racing_target(schedule):
     sound = target()
     text, count = re.subn(EARLY_SIGNALS[schedule], r"\2\1", sound.module.text)
     assert count == 1
-    return replace(sound, module=replace(sound.module, text=text))
+    return replace(sound, module=Module.parse(sound.module.name, text))
 
 
 @pytest.mark.parametrize("name", EARLY_SIGNALS)
@@ -92,7 +95,7 @@ def test_a_schedule_turns_a_slot_released_too_early_into_a_wrong_result(name):
     from fmhagen.runtime.loader import load_target
     from fmhagen.verify import verify
 
-    (schedule,) = (each for each in schedules_for(target().module.text) if each.name == name)
+    (schedule,) = (each for each in schedules_for(target().module.constants) if each.name == name)
     with under(schedule):
         sound, racing = (next(verify(load_target(each), ["many_tiles"])) for each in (target(), racing_target(name)))
     assert not sound.misses

@@ -7,7 +7,7 @@ from tests.support import lints, programs
 
 
 def plan_of(name):
-    return plan_file(shipped_specs()[name])
+    return plan_file(shipped_specs()[name]).main
 
 
 def test_a_correct_kernel_on_nvidias_own_one_slot_pipeline_draws_exactly_the_accepted_findings(tmp_path):

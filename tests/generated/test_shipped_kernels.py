@@ -13,7 +13,7 @@ INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "
 
 
 def unexplained(build, name):
-    return lints.unexplained(build.lints, plan_file(shipped_specs()[name]))
+    return lints.unexplained(build.lints, plan_file(shipped_specs()[name]).main)
 
 
 @pytest.mark.parametrize("name", shipped_specs())

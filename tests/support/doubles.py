@@ -32,9 +32,9 @@ def loads(monkeypatch):
         interface = target.module.interface
 
         def launch(*arguments):
-            TorchAttention(**dict(interface)).launch(*arguments)  # one each, so that threads share nothing
+            TorchAttention(**interface.model_dump()).launch(*arguments)  # one each, so that threads share nothing
 
-        return dataclasses.replace(TorchAttention(**dict(interface)).kernel(), launch=launch)
+        return dataclasses.replace(TorchAttention(**interface.model_dump()).kernel(), launch=launch)
 
     monkeypatch.setattr(loader, "load_target", load_target)
     monkeypatch.setattr(loader, "arch_of", lambda device: "sm_90a")

@@ -7,7 +7,7 @@ import torch
 
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.call.layout import PACKED
-from fmhagen.runtime.module import Interface, Mask
+from fmhagen.runtime.interface import Interface, Mask
 
 TOY = Path(__file__).parent / "dsl_scripts" / "toy.py"
 CAUSAL = Mask(right=0)
@@ -38,6 +38,8 @@ def interface(**changes):
         "mask": Mask(),
         "tensors": ("q", "k", "v", "out", "lse"),
     }
+    if "arguments" in changes:
+        del fields["tensors"]
     return Interface(**fields | changes)
 
 

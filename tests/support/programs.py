@@ -36,7 +36,7 @@ def library(program, arch, workdir):
 def _target(program, arch):
     """A bundle knows a program by its script, and by the module that it is given."""
     module = module_of(MODULES[arch])
-    return Target(replace(module, name=program, text=(SCRIPTS / f"{program}.py").read_text() + module.text))
+    return Target(replace(module, name=program, digest=(SCRIPTS / f"{program}.py").read_text() + module.digest))
 
 
 if __name__ == "__main__":

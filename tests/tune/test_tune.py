@@ -58,7 +58,7 @@ def scripted(monkeypatch):
 def test_candidates_differ_in_how_and_never_in_what_they_compute(arch):
     values = {"arch": arch, "dtype": "fp16", "head_dim": 128, "mask": "causal", "tiler": {"kv": 64}}
     field = list(candidates("spec", values))
-    assert field[0].plan == try_plan(values)
+    assert field[0].program == try_plan(values)
     assert len({repr(candidate.plan) for candidate in field}) == len(field) > 40
     assert {(candidate.plan.attention, candidate.plan.tile_kv) for candidate in field} == {
         (field[0].plan.attention, 64)
@@ -85,7 +85,7 @@ def test_the_winner_is_written_as_a_spec_that_builds(scripted, capsys):
     text = Path("spec_tuned.yaml").read_text()
     assert text.startswith("# Tuned by fmhagen for a shape on a fake GPU: 80.0 us.\n")
     assert yaml.safe_load(text) == yaml.safe_load(SPEC) | {"smem": {"kv": {"stages": 3}}}
-    assert plan_file(Path("spec_tuned.yaml")).channel("kv").stages == 3
+    assert plan_file(Path("spec_tuned.yaml")).main.channel("kv").stages == 3
     assert Path("spec.yaml").read_text() == SPEC
 
     assert scripted({3: 99.5}) == 0  # a gain within the noise
@@ -103,7 +103,7 @@ def test_candidates_that_fail_are_named_and_passed_over(scripted, capsys, fates,
     assert scripted(dict(zip((2, 3, 4), fates, strict=True)) | {6: 90}) == 0
     out = capsys.readouterr().out
     assert out.count("FAILED") == len(reasons) and all(reason in out for reason in reasons)
-    assert plan_file(Path("spec_tuned.yaml")).channel("kv").stages == 6
+    assert plan_file(Path("spec_tuned.yaml")).main.channel("kv").stages == 6
 
 
 def test_a_worker_that_hangs_is_replaced(monkeypatch):

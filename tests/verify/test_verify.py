@@ -9,8 +9,8 @@ import torch
 from fmhagen.cli import main
 from fmhagen.emulate import Schedule, schedule
 from fmhagen.runtime import loader
-from fmhagen.runtime.call import recipe, tensors
-from fmhagen.runtime.module import Mask
+from fmhagen.runtime.call import tensors
+from fmhagen.runtime.interface import Mask
 from fmhagen.verify import reference, run_case, verify
 from fmhagen.verify.cases import CASES, cases_for
 from fmhagen.verify.inputs import Inputs
@@ -267,7 +267,8 @@ def test_case_catches_its_fault(wrong, case, miss):
 
 
 def test_a_needless_copy_is_a_miss(monkeypatch):
-    monkeypatch.setattr(recipe, "_in_place", lambda name, tensor: None)
+    in_place = tensors.in_place
+    monkeypatch.setattr(tensors, "in_place", lambda t, arg: None if arg.role == "input" else in_place(t, arg))
     assert "was copied" in "".join(run_case(TorchAttention().kernel(), "views").misses)
 
 
@@ -277,7 +278,7 @@ def test_a_missing_check_is_a_miss(monkeypatch):
             with contextlib.suppress(AssertionError):  # the model's own refusal of what TMA cannot address
                 super().launch(*arguments)
 
-    monkeypatch.setattr(tensors, "writable_layout", tensors.operand_layout)
+    monkeypatch.setattr(tensors, "writable_layout", tensors.layout_of)
     assert "was accepted" in run_case(TakesAnyOut().kernel(), "unaddressable_views").misses[0]
 
 

@@ -8,10 +8,7 @@ from cutlass import Uint32
 
 
 class Channel(NamedTuple):
-    """A ring of slots, each with a barrier that says full and one that says empty.
-
-    Both ends count their uses of the ring from 0, and every method takes that count.
-    """
+    """A ring of slots, each with a barrier that says full and one that says empty. Each end counts its uses from 0."""
 
     barriers: cute.Tensor  # (stage, full or empty)
 

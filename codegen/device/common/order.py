@@ -92,3 +92,7 @@ def folded_order(q_tiles: Int32, heads: Int32, max_workers: Int32) -> FoldedOrde
 
 def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
+
+
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)

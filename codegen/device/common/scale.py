@@ -26,9 +26,8 @@ class Scale(NamedTuple):
 def split_scale(scale: Float32) -> Scale:
     factor = scale * LOG2_E
     is_early = (factor < 1e-30) | (factor > 2.0)
-    return Scale(
-        is_early, Float32(cutlass.select_(is_early, factor, 1.0)), Float32(cutlass.select_(is_early, 1.0, factor))
-    )
+    early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
+    return Scale(is_early, Float32(early), Float32(late))
 
 
 def exp2(x: Float32) -> Float32:

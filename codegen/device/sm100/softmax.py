@@ -1,12 +1,12 @@
 """Softmax on a row that one thread holds, in Blackwell's packed and three-input arithmetic."""
 
+from typing import NamedTuple
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32, Uint64
 
-
-def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
-    return cutlass.min(cutlass.max(value, low), high)
+from ..common.order import clamp
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -34,12 +34,18 @@ def bits_below(n: Int32) -> Uint32:
     return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
 
 
-def keep_visible(scores: cute.Tensor, start: Int32, end: Int32) -> None:
-    """Scores outside [start, end) become -inf. One instruction can turn a word's bits into several predicates."""
-    for first in range(0, cute.size(scores), 32):
-        visible = bits_below(end - first) & ~bits_below(start - first)
-        for i in range(32):
-            scores[first + i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[first + i], -Float32.inf))
+class ThreadRow(NamedTuple):
+    scores: cute.Tensor
+
+    def keep_before(self, end: Int32) -> None:
+        self.keep_between(Int32(0), end)
+
+    def keep_between(self, start: Int32, end: Int32) -> None:
+        """The others become -inf. One instruction can turn a word's bits into several predicates."""
+        for first in range(0, cute.size(self.scores), 32):
+            visible, scores = bits_below(end - first) & ~bits_below(start - first), span(self.scores, first, 32)
+            for i in range(32):
+                scores[i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[i], -Float32.inf))
 
 
 def row_peak(scores: cute.Tensor) -> Float32:

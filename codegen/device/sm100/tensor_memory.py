@@ -2,16 +2,15 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.experimental.primitives import tcgen05_fence
 
 
 def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
     shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    return cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    )
+    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
+    return cute.make_tiled_mma(operation)
 
 
 def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
@@ -33,13 +32,7 @@ def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.T
 
 @cute.jit
 def issue_gemm(
-    mma: cute.TiledMma,
-    c: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    start: Int32,
-    depth: cutlass.Constexpr[int],
-    add: Boolean,
+    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
 ) -> None:
     """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
 

@@ -36,14 +36,15 @@ def columns_of(row: cute.Tensor) -> cute.TensorSSA:
     return columns.load()
 
 
-def mask_from(row: cute.Tensor, end: Int32) -> None:
-    """Hides a row's columns from `end` on."""
-    row.store(cute.where(columns_of(row) < end - 2 * quad_lane(), row.load(), -Float32.inf))
+class QuadRow(NamedTuple):
+    row: cute.Tensor
 
+    def keep_before(self, end: Int32) -> None:
+        self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
-def mask_before(row: cute.Tensor, start: Int32) -> None:
-    """Hides a row's columns before `start`."""
-    row.store(cute.where(columns_of(row) >= start - 2 * quad_lane(), row.load(), -Float32.inf))
+    def keep_between(self, start: Int32, end: Int32) -> None:
+        self.keep_before(end)
+        self.row.store(cute.where(columns_of(self.row) >= start - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
 
 def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:

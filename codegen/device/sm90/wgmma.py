@@ -121,8 +121,7 @@ def copy_columns(source: cute.Tensor, target: cute.Tensor) -> None:
 
 def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     """Rounds an accumulator into an A operand. A thread holds the same elements of both, in the same order."""
-    leading = cute.make_tensor(a.iterator, values.shape)
-    leading.store(values.load().to(a.element_type))
+    cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
 
 
 def take_turn(team: Int32) -> None:

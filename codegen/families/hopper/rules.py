@@ -1,11 +1,31 @@
 """Rules that both Hopper families share."""
 
-from ...model.plan import Attention
+from dataclasses import dataclass
+
+from ...model.attention import Attention
+from ...model.hardware import MMA_MAX_N
+from ...model.plan import Plan
 from ...model.rules import choose, refuse_if_set
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 
 TEAM_ROWS = 64  # of one wgmma
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperPlan(Plan):
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the roles trade registers, with setmaxnreg."""
+        return len({role.registers for role in self.roles}) > 1
+
+    @property
+    def starts_early(self) -> bool:
+        return self.attention.decode
+
+
+def is_wide(attention: Attention) -> bool:
+    return max(attention.head_dim_qk, attention.head_dim_v) > MMA_MAX_N
 
 
 def refuse_blackwell_keys(spec: Spec) -> None:

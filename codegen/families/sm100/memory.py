@@ -3,18 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...model.allocator import MemoryMap, Request, allocate, place
+from ...model.allocator import ALWAYS, Lifetime, MemoryMap, Request, allocate, place
+from ...model.attention import Attention
 from ...model.hardware import (
-    ELEMENT_BYTES,
     MMA_MAX_N,
     SMEM,
     SWIZZLE_ALIGN,
-    SWIZZLE_COLUMNS,
     TMEM,
     WARP,
     WARPGROUP_WARPS,
 )
-from ...model.plan import Attention
 from ...model.rules import choose
 from ...model.warps import Channel, barrier_requests
 from ...spec.errors import Fix, Refusal
@@ -24,6 +22,10 @@ ROWS = 128  # of one MMA: TMEM's lanes
 TMEM_ALIGN = 32  # columns; the unit of allocation
 _CELL_BYTES = 4
 _MOST_KV_STAGES = 8  # by default
+
+# A step's phases. The softmax has all of S in registers before it writes any P, and O lasts from step to step.
+_QK, _READ_S, _WRITE_P, _PV = range(4)
+_LIFETIMES = {"s": Lifetime(_QK, _READ_S), "p": Lifetime(_WRITE_P, _PV), "o": ALWAYS}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Shape:
     @property
     def p_parts(self) -> int:
         """Two, unless they would share SMEM rows, where the emulator cannot check the proxy fence of each."""
-        return 1 if self.p_source == "smem" and self.tile_kv == SWIZZLE_COLUMNS else 2
+        return 1 if self.p_source == "smem" and self.tile_kv == self.attention.element.swizzle_columns else 2
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,12 @@ class Ring:
 
 def ring_of(shape: Shape) -> Ring:
     """Whole tiles, unless K is so much wider than V that slots of its size would be few and half empty."""
-    width = shape.attention.padded_qk
+    width, element = shape.attention.padded_qk, shape.attention.element
     if width <= max(128, shape.o_columns):
-        return Ring(width, 1, 1, ELEMENT_BYTES * shape.tile_kv * max(width, shape.o_columns))
+        return Ring(width, 1, 1, element.bytes * shape.tile_kv * max(width, shape.o_columns))
     v_share = shape.o_columns // shape.p_parts
-    columns = 2 * SWIZZLE_COLUMNS if v_share >= 128 and width % 128 == 0 else SWIZZLE_COLUMNS
-    return Ring(columns, width // columns, shape.p_parts, ELEMENT_BYTES * shape.tile_kv * max(columns, v_share))
+    columns = element.swizzle_columns * (2 if v_share >= 128 and width % 128 == 0 else 1)
+    return Ring(columns, width // columns, shape.p_parts, element.bytes * shape.tile_kv * max(columns, v_share))
 
 
 def place_tmem(spec: Spec, shape: Shape) -> MemoryMap:
@@ -96,13 +98,14 @@ def _tmem_layouts(spec: Spec, shape: Shape) -> Iterator[list[Request]]:
             requests = {"s": _tmem_request("s", s, shape.tile_kv, s_stages)}
             if p:
                 p_stages = choose(("tmem", "p", "stages"), p.stages, either[::-1], where)[0]
-                requests["p"] = _tmem_request("p", p, shape.tile_kv * ELEMENT_BYTES // _CELL_BYTES, p_stages)
+                p_columns = shape.tile_kv * shape.attention.element.bytes // _CELL_BYTES
+                requests["p"] = _tmem_request("p", p, p_columns, p_stages)
             requests["o"] = _tmem_request("o", o, shape.o_columns, o_stages)
             yield [requests[name] for name in dict.fromkeys([*given, *requests])]
 
 
 def _tmem_request(name: str, region: TmemRegion, columns: int, stages: int) -> Request:
-    return Request(name, columns, ("tmem", name), stages, TMEM_ALIGN, region.at, region.reuses)
+    return Request(name, columns, ("tmem", name), stages, TMEM_ALIGN, region.at, region.reuses, _LIFETIMES[name])
 
 
 def _allocate_tmem(requests: Sequence[Request], shape: Shape) -> MemoryMap:
@@ -115,7 +118,7 @@ def _allocate_tmem(requests: Sequence[Request], shape: Shape) -> MemoryMap:
     ]
     if shape.o_columns > MMA_MAX_N:
         fixes.append(Fix(("tiler",), {"v": MMA_MAX_N}))
-    return allocate(TMEM, requests, shape.attention.arch, may_reuse={("p", "s")}, fixes=fixes)
+    return allocate(TMEM, requests, shape.attention.arch, fixes=fixes)
 
 
 def place_smem(spec: Spec, shape: Shape, channels: Callable[[int], Sequence[Channel]]) -> tuple[MemoryMap, int]:
@@ -154,14 +157,16 @@ def _fewest_stages(asked: int | None, shape: Shape, ring: Ring) -> int:
 def _staging_widths(shape: Shape) -> list[int]:
     if not shape.attention.tiled_output:
         return []
-    return [columns for columns in (2 * SWIZZLE_COLUMNS, SWIZZLE_COLUMNS) if shape.o_columns % columns == 0]
+    block = shape.attention.element.swizzle_columns
+    return [columns for columns in (2 * block, block) if shape.o_columns % columns == 0]
 
 
 def _smem_requests(
     shape: Shape, ring: Ring, stages: int, staging_columns: int, channels: Sequence[Channel]
 ) -> list[Request]:
     """The ring and its barriers come last of their kind, so that a change of its stages moves little else."""
-    ring_key, row_bytes = ("smem", "kv"), ROWS * ELEMENT_BYTES
+    ring_key, width = ("smem", "kv"), shape.attention.element.bytes
+    row_bytes = ROWS * width
     requests = [
         Request("factors", ROWS * _CELL_BYTES, ring_key, shape.teams, _CELL_BYTES),
         *barrier_requests(sorted(channels, key=lambda channel: channel.name == "kv")),
@@ -171,5 +176,5 @@ def _smem_requests(
     if shape.p_source == "smem":
         requests.append(Request("p", row_bytes * shape.tile_kv, ("operands", "p"), shape.teams, SWIZZLE_ALIGN))
     if staging_columns:
-        requests.append(Request("o", WARP * ELEMENT_BYTES * staging_columns, ring_key, WARPGROUP_WARPS, SWIZZLE_ALIGN))
+        requests.append(Request("o", WARP * width * staging_columns, ring_key, WARPGROUP_WARPS, SWIZZLE_ALIGN))
     return [*requests, Request("kv", ring.slot_bytes, ring_key, stages, SWIZZLE_ALIGN)]

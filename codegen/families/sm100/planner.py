@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from ...model.allocator import round_up
-from ...model.hardware import MMA_K, MMA_MAX_N, SWIZZLE_COLUMNS, WARPGROUP_WARPS
-from ...model.plan import Attention, Plan
-from ...model.rules import choose, read_attention, refuse_if_set, rescale_threshold
+from ...model.attention import Attention
+from ...model.hardware import MMA_MAX_N, WARPGROUP_WARPS
+from ...model.plan import Plan
+from ...model.rules import choose, refuse_if_set, rescale_threshold
 from ...model.warps import Channel, Party, Role
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
@@ -18,8 +19,6 @@ _POLYNOMIAL_STEPS = 16  # the kernel decides pair by pair, in groups of this man
 
 @dataclass(frozen=True, kw_only=True)
 class Sm100Plan(Plan):
-    family = "sm100"
-
     teams: int  # softmax warpgroups, each with 128 rows of the tile
     o_columns: int
     p_stages: int
@@ -27,14 +26,6 @@ class Sm100Plan(Plan):
     p_in_s: bool
     ring: Ring
     staging_columns: int  # of O that pass through SMEM at a time; 0 if threads write O themselves
-
-    @property
-    def depth_qk(self) -> int:
-        return round_up(self.attention.head_dim_qk, MMA_K)
-
-    @property
-    def v_slices(self) -> int:
-        return -(-self.attention.head_dim_v // self.tile_v)
 
     @property
     def part_keys(self) -> int:
@@ -55,13 +46,12 @@ class Sm100Plan(Plan):
         return not self.p_in_s or self.channel("s").stages > self.teams
 
 
-def plan_sm100(spec: Spec) -> Sm100Plan:
-    attention = read_attention(spec)
+def plan_sm100(spec: Spec, attention: Attention) -> Sm100Plan:
     _check_fixed_choices(spec)
     p_source = choose(("operands", "p"), spec.operands.p, ["tmem", "smem"], _ON_ARCH)[0]
     tile_kv = choose(("tiler", "kv"), spec.tiler.kv, [128, 64], _ON_ARCH)[0]
     tile_v = _tile_v(spec, attention)
-    o_columns = round_up(tile_v, SWIZZLE_COLUMNS)
+    o_columns = round_up(tile_v, attention.element.swizzle_columns)
     *preferred, last = (
         Shape(attention, teams, tile_kv, o_columns, p_source) for teams in _team_counts(spec, attention, o_columns)
     )
@@ -85,10 +75,10 @@ def _check_fixed_choices(spec: Spec) -> None:
 
 def _tile_v(spec: Spec, attention: Attention) -> int:
     """V whole if one MMA can cover it, and otherwise in the fewest slices, of even width."""
-    whole = attention.head_dim_v
+    whole, block = attention.head_dim_v, attention.element.swizzle_columns
     slices = -(-whole // MMA_MAX_N)
-    default = whole if slices == 1 else round_up(-(-whole // slices), SWIZZLE_COLUMNS)
-    narrower = range(SWIZZLE_COLUMNS, min(whole, MMA_MAX_N + 1), SWIZZLE_COLUMNS)
+    default = whole if slices == 1 else round_up(-(-whole // slices), block)
+    narrower = range(block, min(whole, MMA_MAX_N + 1), block)
     allowed = list(dict.fromkeys([default, *narrower, whole]))
     return choose(("tiler", "v"), spec.tiler.v, allowed, f"for a V of {whole} columns")[0]
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from itertools import product
 
 from ...model.allocator import MemoryMap, Request, check_fit, place, round_up
-from ...model.hardware import ELEMENT_BYTES, MMA_K, MMA_MAX_N, SMEM, SWIZZLE_ALIGN, SWIZZLE_COLUMNS, WARPGROUP_WARPS
-from ...model.plan import Attention, Plan
-from ...model.rules import choose, read_attention, rescale_threshold
+from ...model.attention import Attention
+from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
+from ...model.plan import Plan
+from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, cluster_size, refuse_blackwell_keys
-from ..sm90_wide.planner import plan_wide
+from ..hopper.rules import TEAM_ROWS, HopperPlan, cluster_size, refuse_blackwell_keys
 
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
@@ -39,29 +39,24 @@ class Shape:
 
     def operand_registers(self, attention: Attention) -> int:
         """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
-        q = round_up(attention.head_dim_qk, MMA_K) if self.q_source == "rmem" else 0
+        q = attention.depth_qk if self.q_source == "rmem" else 0
         return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv + q) // 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90Plan(Plan):
-    family = "sm90"
-
+class Sm90Plan(HopperPlan):
     @property
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
 
     @property
-    def moves_registers(self) -> bool:
-        return self.teams > 1
-
-    @property
-    def depth_qk(self) -> int:
-        return round_up(self.attention.head_dim_qk, MMA_K)
-
-    @property
     def padded_p(self) -> int:
-        return round_up(self.tile_kv, SWIZZLE_COLUMNS)
+        return round_up(self.tile_kv, self.attention.element.swizzle_columns)
+
+    @property
+    def step_slots(self) -> int:
+        """Slots of the ring that one step takes."""
+        return 1 if self.attention.v_is_k else 2
 
     @property
     def staged(self) -> bool:
@@ -84,19 +79,16 @@ class Sm90Plan(Plan):
         if a.mask.right is None or a.decode or self.teams == 1:
             return 0
         past_diagonal = -(-(self.cluster * self.tile_q - TEAM_ROWS) // self.tile_kv)
-        return min(past_diagonal, (self.channel("kv").stages - 2) // (1 if a.v_is_k else 2))
+        return min(past_diagonal, (self.channel("kv").stages - 2) // self.step_slots)
 
 
-def plan_sm90(spec: Spec) -> Plan:
-    attention = read_attention(spec)
+def plan_sm90(spec: Spec, attention: Attention) -> Sm90Plan:
     refuse_blackwell_keys(spec)
-    if max(attention.head_dim_qk, attention.head_dim_v) > MMA_MAX_N:
-        return plan_wide(spec, attention)
     shapes = _fitting_registers(spec, attention, _shapes(spec, attention))
     # The first shape that leaves a ring deep enough to hide the loads, or else the first that fits at all.
     plans = (_plan(spec, attention, shape, least) for least in (AMPLE_KV_STAGES, 2) for shape in shapes)
     plan = next((plan for plan in plans if plan.smem.fits), None) or _plan(spec, attention, shapes[-1], 2)
-    check_fit(plan.smem, ("smem", "kv") if spec.smem.kv.stages else ("tiler",), "sm_90a", _smaller(spec, plan))
+    check_fit(plan.smem, ("smem", "kv") if spec.smem.kv.stages else ("tiler",), spec.arch, _smaller(spec, plan))
     return plan
 
 
@@ -108,7 +100,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
-    step = attention.page or MMA_K
+    step = attention.page or attention.element.mma_depth
     if keys[0] % step or keys[0] > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
@@ -130,7 +122,7 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
         f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers}",
         fixes=[
             Fix(("operands",), {"q": "smem"}),
-            *(Fix(("tiler",), {"kv": n}) for n in range(shape.tile_kv - MMA_K, 0, -MMA_K)),
+            *(Fix(("tiler",), {"kv": n}) for n in _fewer_keys(attention, shape.tile_kv)),
             *(Fix(("tiler",), {"q": n}) for n in range(shape.tile_q - TEAM_ROWS, 0, -TEAM_ROWS)),
         ],
     )
@@ -186,19 +178,24 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, Chann
     q, kv = channels
     tiles = {"q": (TEAM_ROWS * attention.padded_qk, q.stages)}
     if shape.p_source == "smem":
-        tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, SWIZZLE_COLUMNS), shape.teams
+        tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
     if staged:
         tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
     tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
+    width = attention.element.bytes
     return [
         *barrier_requests(channels),
-        *(Request(name, size * ELEMENT_BYTES, ("smem", "kv"), n, SWIZZLE_ALIGN) for name, (size, n) in tiles.items()),
+        *(Request(name, size * width, ("smem", "kv"), n, SWIZZLE_ALIGN) for name, (size, n) in tiles.items()),
     ]
+
+
+def _fewer_keys(attention: Attention, tile_kv: int) -> range:
+    return range(tile_kv - attention.element.mma_depth, 0, -attention.element.mma_depth)
 
 
 def _smaller(spec: Spec, plan: Plan) -> list[Fix]:
     return [
         *(Fix(("smem", "kv"), {"stages": n}) for n in range((spec.smem.kv.stages or 0) - 1, 1, -1)),
-        *(Fix(("tiler",), {"kv": n}) for n in range(plan.tile_kv - MMA_K, 0, -MMA_K)),
+        *(Fix(("tiler",), {"kv": n}) for n in _fewer_keys(plan.attention, plan.tile_kv)),
         Fix(("operands",), {"p": "rmem"}),
     ]

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from ...model.allocator import Request, allocate, place
-from ...model.hardware import ELEMENT_BYTES, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
-from ...model.plan import Attention, Plan
+from ...model.attention import Attention
+from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, cluster_size
+from ..hopper.rules import TEAM_ROWS, HopperPlan, cluster_size, refuse_blackwell_keys
 
 HEAD_DIM_V = 512
 TILE_KV = 64  # Q passes through K's ring, so the two tiles have one shape
@@ -22,10 +22,7 @@ OUTPUT = Role("output", SCORE.end_warp, 2 * WARPGROUP_WARPS, 160, "P V and the s
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90WidePlan(Plan):
-    family = "sm90_wide"
-    moves_registers = True
-
+class Sm90WidePlan(HopperPlan):
     q_held: int
 
     @property
@@ -34,7 +31,8 @@ class Sm90WidePlan(Plan):
         return not self.attention.v_is_k or self.channel("k").stages > 2
 
 
-def plan_wide(spec: Spec, attention: Attention) -> Plan:
+def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
+    refuse_blackwell_keys(spec)
     _check_fixed_choices(spec, attention)
     cluster = cluster_size(spec, attention, wanted=2 if attention.triangular or attention.v_is_k else 1)
     options = choose(("smem", "kv", "stages"), spec.smem.kv.stages, [3, 2], "at this head_dim")
@@ -80,7 +78,7 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
 
 
 def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
-    key, column = ("smem", "kv"), TEAM_ROWS * ELEMENT_BYTES
+    key, column = ("smem", "kv"), TEAM_ROWS * attention.element.bytes
     tile = column * attention.head_dim_qk
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [

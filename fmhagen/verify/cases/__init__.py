@@ -6,7 +6,7 @@ A case states its problem densely and the trial lays it out, so most cases run u
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fmhagen.runtime.module import Interface
+from fmhagen.runtime.interface import Interface
 from fmhagen.verify.cases import calls, sequences, shapes, values, views
 from fmhagen.verify.trial import Trial
 

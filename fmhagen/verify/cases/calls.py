@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from fmhagen.runtime.module import PARAMETER
+from fmhagen.runtime.interface import member_of
 from fmhagen.verify.inputs import keywords
 from fmhagen.verify.trial import Trial, View
 
@@ -36,12 +36,10 @@ def batch_independence(trial: Trial) -> None:
 def split_keys(trial: Trial) -> None:
     """Partials over parts of the keys, one of them empty, merge into attention over all. A sink goes into the first."""
     inputs = trial.inputs(150, 500)
-    no_sinks = {name: torch.full_like(values, -math.inf) for name, values in inputs.per_head.items()}
+    no_sinks = {name: torch.full_like(t, -math.inf) if name == "sinks" else t for name, t in inputs.others.items()}
     for cuts in ([250], [1, 1, 130], [100, 200, 300, 499]):
         pieces = zip(inputs.k.tensor_split(cuts, dim=1), inputs.v.tensor_split(cuts, dim=1), strict=True)
-        parts = [
-            replace(inputs, k=k, v=v, per_head=no_sinks if i else inputs.per_head) for i, (k, v) in enumerate(pieces)
-        ]
+        parts = [replace(inputs, k=k, v=v, others=no_sinks if i else inputs.others) for i, (k, v) in enumerate(pieces)]
         label = f"{inputs}, cut at {cuts}"
         trial.judge(inputs, trial.normalized([trial.call(trial.lay_out(part)) for part in parts], label), label)
 
@@ -82,6 +80,7 @@ def wrong_tensors(trial: Trial) -> None:
     }
     with torch.enable_grad():
         for name, tensor in arguments.items():
+            known_as = member_of(name) if trial.interface.arguments[name].group else name
             for fault, spoil in (faults | float_faults if tensor.is_floating_point() else faults).items():
                 passed = keywords(arguments | {name: spoil(tensor)}, trial.interface)
-                trial.refuses(f"{name} {fault}", [name.removeprefix(PARAMETER)], passed)
+                trial.refuses(f"{name} {fault}", [known_as], passed)

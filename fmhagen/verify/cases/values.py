@@ -76,7 +76,7 @@ def sinks(trial: Trial) -> None:
     logits = [-math.inf, -1e4, -20, 0, 5, 30, 1e4, 2]
     for seq_q, seq_k in [(2, 1), (150, 333), (333, 150), (1, 2000), (70, 0)]:
         inputs = trial.inputs(seq_q, seq_k, batch=2, heads=(len(logits), 2))
-        inputs.per_head["sinks"].copy_(torch.tensor(logits))
+        inputs.others["sinks"].copy_(torch.tensor(logits))
         trial.check(inputs)
 
 
@@ -88,6 +88,6 @@ def _exact(inputs: Inputs) -> Inputs:
 
 
 def _with_sinks(inputs: Inputs, logit: float) -> Inputs:
-    if "sinks" in inputs.per_head:
-        inputs.per_head["sinks"].fill_(logit)
+    if "sinks" in inputs.others:
+        inputs.others["sinks"].fill_(logit)
     return inputs

@@ -15,7 +15,7 @@ def layouts_of(lines, folder, family="sm100"):
     spec.write_text(f"arch: {ARCHS[family]}\ndtype: bf16\n{lines}")
     module.write_text(module_text(spec))
     programs.build(f"{family}_layouts", module, folder)
-    return plan_file(spec), json.loads((folder / "layouts.json").read_text())
+    return plan_file(spec).main, json.loads((folder / "layouts.json").read_text())
 
 
 @pytest.mark.parametrize("lines", ["head_dim: 64\ntiler: {kv: 64}", "head_dim: 104", "head_dim: 512"])

@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import itertools
 import sys
 import types
+from unittest import mock
 
 import cutlass
 import pytest
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.device.common import order
+from fmhagen.codegen.device.masks import band
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.spec.document import parse_document
 
@@ -85,6 +88,19 @@ def visible(mask, token, seqlen_q, seqlen_k):
     return range(max(diagonal - left, 0), min(diagonal + right + 1, seqlen_k))
 
 
+class Line:
+    """A row or a column of scores, which remembers what a mask leaves of it."""
+
+    def __init__(self, length):
+        self.kept = range(length)
+
+    def keep_before(self, end):
+        self.keep_between(0, end)
+
+    def keep_between(self, start, end):
+        self.kept = range(max(int(start), self.kept.start), min(int(end), self.kept.stop))
+
+
 MASKS = [
     "none",
     "causal",
@@ -113,11 +129,35 @@ def test_each_output_row_sees_exactly_its_keys(mask, decode, seqlen_q, seqlen_k,
         for row in range(int(tile.first_row), int(tile.first_row) + module.TILE_Q):
             place = work.place(tile, cutlass.Int32(row))
             if place.exists:
-                start = int(tile.seq.keys_start(row)) if "left:" in mask else 0
-                keys = range(max(start, loaded.start), min(int(tile.seq.keys_end(row)), loaded.stop))
-                seen[int(place.token), int(place.head)] += keys
+                tile.seq.mask().apply(line := Line(len(loaded)), row, loaded.start)
+                seen[int(place.token), int(place.head)] += [loaded.start + column for column in line.kept]
                 writes[int(place.batch), int(place.token), int(place.head)] += 1
 
     assert writes == {(s, t, h): 1 for s in range(splits) for t in range(seqlen_q) for h in range(group)}
     for (token, _), keys in seen.items():
         assert sorted(keys) == list(visible(module.INTERFACE["mask"], token, seqlen_q, seqlen_k))
+
+
+@pytest.mark.parametrize("kind", [band.FullMask, band.CausalMask, band.LeftMask, band.WindowMask])
+@settings(deadline=None, max_examples=40, derandomize=True)
+@given(lengths=st.tuples(*[st.integers(1, 40)] * 2), sides=st.tuples(*[st.integers(0, 12)] * 2), top_left=st.booleans())
+def test_the_walk_from_the_keys_meets_the_same_pairs_in_no_more_tiles(kind, lengths, sides, top_left):
+    (seqlen_q, seqlen_k), (left, right), tile_q, tile_kv = lengths, sides, 4, 8
+    meaning = {
+        "left": left if issubclass(kind, band.LeftMask) else None,
+        "right": right if issubclass(kind, band.RightEdge) else None,
+        "align": "top_left" if top_left else "bottom_right",
+    }
+    wanted = {(row, key) for row in range(seqlen_q) for key in visible(meaning, row, seqlen_q, seqlen_k)}
+    shift = 0 if top_left else seqlen_k - seqlen_q
+    mask = kind(types.SimpleNamespace(seqlen_q=seqlen_q, seqlen_k=seqlen_k, diagonal=lambda row: row + shift))
+    met, tiles = set(), set()
+    with mock.patch.multiple(band, TILE_KV=tile_kv, WINDOW_LEFT=left, WINDOW_RIGHT=right):
+        for first_key in range(0, seqlen_k, tile_kv):
+            first, steps = map(int, mask.q_steps(first_key, tile_q))
+            for q_tile, key in itertools.product(range(first, first + steps), range(first_key, first_key + tile_kv)):
+                mask.apply_to_key(line := Line(tile_q), key, q_tile * tile_q)
+                met |= {(q_tile * tile_q + row, key) for row in line.kept}
+                tiles.add((q_tile, key // tile_kv))
+    assert met == wanted
+    assert tiles == {(row // tile_q, key // tile_kv) for row, key in wanted}

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from fmhagen.codegen.emit import link
+from fmhagen.codegen.emit import library, link
 
 DEVICE = {
     "a.py": """
@@ -31,6 +31,14 @@ class Pair(NamedTuple):
 
     def scaled(self):
         return [LIMIT * far for far in self]
+
+    def first(self):
+        return self.scaled()[0]
+
+
+class Other(Pair):
+    def scaled(self):
+        return [far(1)]
 """,
     "b.py": "def far(x):\n    return x\n",
 }
@@ -40,9 +48,8 @@ class Pair(NamedTuple):
 def device(tmp_path, monkeypatch):
     for name, text in DEVICE.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(link, "DEVICE", tmp_path)
-    for cached in (link._library, link._uses):
-        monkeypatch.setattr(link, cached.__name__, cached.__wrapped__)
+    monkeypatch.setattr(library, "DEVICE", tmp_path)
+    monkeypatch.setattr(link, "library", library.library.__wrapped__)
     return tmp_path
 
 
@@ -62,8 +69,9 @@ def test_a_module_gets_the_helpers_and_imports_that_it_reaches():
 @pytest.mark.parametrize(
     ("body", "helpers"),
     [
-        ("def main(pair: Pair): ...", ["LIMIT", "Pair"]),
-        ("class Own:\n    pair: Pair", ["LIMIT", "Pair"]),
+        ("def main(pair: Pair): ...", ["Pair"]),
+        ("def main(pair: Pair):\n    pair.first()", ["LIMIT", "Pair"]),
+        ("class Own:\n    pair: Pair", ["Pair"]),
         ("def main():\n    def inner():\n        return far", ["far"]),
         ("def main(near):\n    far = near\n    return far, lambda: near", []),
         ("def main(x):\n    return x.near(far=1), 'unused'  # Pair", []),
@@ -73,6 +81,19 @@ def test_a_module_gets_the_helpers_and_imports_that_it_reaches():
 )
 def test_only_a_global_name_reaches_a_helper(body, helpers):
     assert helpers_for(body) == helpers
+
+
+def test_a_class_comes_with_what_it_inherits_and_only_the_methods_reached():
+    module = {}
+    exec(link.link(f"{link.IMPORTS_MARK}def main():\n    return Other(0).first()\n"), module)
+    assert (module["main"](), "Pair" in module, "LIMIT" in module) == (1, False, False)
+
+
+def test_a_method_that_nobody_calls_changes_no_module(device):
+    body = f"{link.IMPORTS_MARK}def main(pair: Pair):\n    return pair.first()\n"
+    before = link.link(body)
+    (device / "a.py").write_text(DEVICE["a.py"].replace("    def first", "    def idle(self): ...\n\n    def first"))
+    assert link.link(body) == before
 
 
 def test_two_helpers_of_one_name_are_a_fault(device):

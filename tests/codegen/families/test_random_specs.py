@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fmhagen.codegen.emit.build import module_text, plan_file
-from fmhagen.codegen.families import make_plan
+from fmhagen.codegen.families import make_program
 from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.codegen.spec.schema import Spec
 from tests.support import lints
@@ -39,12 +39,12 @@ def test_a_spec_is_refused_at_a_position_or_gives_a_module(arch, tmp_path):
 @pytest.mark.parametrize("number", range(5))
 def test_an_accepted_spec_compiles(arch, number, tmp_path, compiled):
     path = write(tmp_path, next(itertools.islice(accepted_specs(arch), number, None)))
-    assert lints.unexplained(compiled(path).lints, plan_file(path)) == []
+    assert lints.unexplained(compiled(path).lints, plan_file(path).main) == []
 
 
 def test_the_thirty_blackwell_specs_cover_every_kind_of_layout():
     specs = list(itertools.islice(accepted_specs("sm_100a"), 30))
-    plans = [make_plan(Spec.model_validate(values)) for values in specs]
+    plans = [make_program(Spec.model_validate(values)).main for values in specs]
     kinds = {(plan.teams, plan.tmem["s"].stages, "in s" if plan.p_in_s else plan.p_source) for plan in plans}
     assert kinds == {(*shape, p) for shape in [(1, 1), (1, 2), (2, 2)] for p in ("in s", "tmem", "smem")}
     pinned = {any("at" in region for region in values.get("tmem", {}).values()) for values in specs}

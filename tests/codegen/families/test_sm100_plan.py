@@ -31,7 +31,7 @@ def refusal(path):
     [(64, {}, 192, 256), (128, {}, 256, 256), (256, {}, 384, 512), (512, {"v": 256}, 384, 512)],
 )
 def test_columns_with_p_pinned_inside_s(spec, head_dim, tiler, used, allocated):
-    plan = plan_file(spec(head_dim, tiler=tiler, tmem=PINNED))
+    plan = plan_file(spec(head_dim, tiler=tiler, tmem=PINNED)).main
     assert (plan.tmem.used, plan.tmem_allocated) == (used, allocated)
     assert [str(region) for region in plan.tmem.regions] == ["s [0, 128)", "p [32, 96)", f"o [128, {used})"]
 
@@ -64,21 +64,21 @@ def test_a_layout_that_is_too_wide_gets_the_fixes_that_fit(spec):
     ],
 )
 def test_defaults(spec, head_dim, tile_q, p_in_s, v_slices, polynomial):
-    plan = plan_file(spec(head_dim))
+    plan = plan_file(spec(head_dim)).main
     assert (plan.tile_q, plan.p_in_s, plan.v_slices) == (tile_q, p_in_s, v_slices)
     assert (plan.tmem["s"].stages, plan.rescale_threshold, plan.polynomial_exp2 > 0) == (2, 8, polynomial)
 
 
 def test_every_multiple_of_8_plans_with_a_ring_that_can_load_ahead(spec):
     for head_dim in range(8, 513, 8):
-        plan = plan_file(spec(head_dim))
+        plan = plan_file(spec(head_dim)).main
         assert plan.channel("kv").stages >= 2, head_dim
         assert plan.v_slices * plan.o_columns >= head_dim
 
 
 @pytest.mark.parametrize("head_dim", [128, 256])
 def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim):
-    plan = plan_file(spec(head_dim))
+    plan = plan_file(spec(head_dim)).main
     at_launch = 65536 // plan.threads // 8 * 8
     assert sum(role.threads * role.registers for role in plan.roles) <= at_launch * plan.threads
     assert all((role.registers > at_launch) == (role.name == "softmax") for role in plan.roles)
@@ -86,11 +86,11 @@ def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim):
 
 @pytest.mark.parametrize(("source", "kv", "keys"), [("tmem", 64, 32), ("smem", 128, 64), ("smem", 64, 64)])
 def test_parts_of_p_never_share_a_row_of_smem(spec, source, kv, keys):
-    assert plan_file(spec(operands={"p": source}, tiler={"kv": kv})).part_keys == keys
+    assert plan_file(spec(operands={"p": source}, tiler={"kv": kv})).main.part_keys == keys
 
 
 def test_regions_are_packed_in_the_specs_order(spec):
-    plan = plan_file(spec(tiler={"q": 128}, tmem={"o": {}, "p": {}, "s": {"stages": 1}}))
+    plan = plan_file(spec(tiler={"q": 128}, tmem={"o": {}, "p": {}, "s": {"stages": 1}})).main
     assert [str(region) for region in plan.tmem.regions] == ["o [0, 128)", "p [128, 192)", "s [192, 320)"]
 
 

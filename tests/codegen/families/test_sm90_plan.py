@@ -12,13 +12,17 @@ from fmhagen.codegen.spec.document import parse_document
 from fmhagen.codegen.spec.errors import SpecError
 
 
-def plan(**keys):
+def program(**keys):
     return plan_document(parse_document(yaml.safe_dump({"arch": "sm_90a", "dtype": "bf16", **keys}), "spec"))
+
+
+def plan(**keys):
+    return program(**keys).main
 
 
 def code(**keys):
     """The module without its docstring, which would differ even if the kernel did not."""
-    return render(plan(**keys)).partition("from __future__")[2]
+    return render(program(**keys)).partition("from __future__")[2]
 
 
 @pytest.mark.parametrize("decode", [False, True])
@@ -48,7 +52,7 @@ def test_an_accepted_plan_fits_the_gpu(qk, v, tiler, stages, operands, cluster):
     at_launch = min(REGISTERS // result.threads // REGISTER_STEP * REGISTER_STEP, 255) * result.threads
     assert sum(role.threads * role.registers for role in result.roles) <= at_launch
     assert (result.tile_q, result.tile_kv) == (tiler.get("q", result.tile_q), tiler.get("kv", result.tile_kv))
-    if result.family == "sm90":  # a team that sits out holds one V while it waits for a later K
+    if qk <= 256:  # a team that sits out holds one V while it waits for a later K
         assert 2 * result.idle_steps + 2 <= result.channel("kv").stages
 
 

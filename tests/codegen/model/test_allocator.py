@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmhagen.codegen.model.allocator import Memory, Request, allocate, place
+from fmhagen.codegen.model.allocator import Lifetime, Memory, Request, allocate, place
 from fmhagen.codegen.spec.errors import Refusal
 
 MEMORY = Memory("TMEM", "columns", 128)
-MAY_REUSE = {("p", "s")}
+LIVES = {"s": Lifetime(0, 0), "p": Lifetime(1, 1), "o": Lifetime(0, 2), "q": Lifetime(0, 2)}
 examples = settings(max_examples=300, deadline=None, derandomize=True)
 
 
@@ -21,7 +21,8 @@ def requests(draw, pins=True, reuse=True):
         align = draw(st.sampled_from([1, 4, 16]))
         at = draw(st.none() | st.integers(0, 8).map(lambda n: n * align) | st.integers(0, 128)) if pins else None
         reuses = draw(st.sampled_from([None, "s"])) if reuse and name == "p" else None
-        return Request(name, draw(st.integers(1, 24)), ("tmem", name), draw(st.integers(1, 3)), align, at, reuses)
+        size, stages = draw(st.integers(1, 24)), draw(st.integers(1, 3))
+        return Request(name, size, ("tmem", name), stages, align, at, reuses, LIVES[name])
 
     return [request(name) for name in draw(st.permutations("spoq"))]
 
@@ -35,7 +36,7 @@ def stages_of(region):
 @given(requests())
 def test_a_map_honours_every_request_and_only_a_guest_shares_addresses(asked):
     try:
-        layout = place(MEMORY, asked, MAY_REUSE)
+        layout = place(MEMORY, asked)
     except Refusal as refusal:
         culprit = next(request for request in asked if request.key == refusal.key[:2])
         assert culprit.at is not None or culprit.reuses
@@ -83,6 +84,28 @@ def test_a_map_is_refused_exactly_when_it_passes_the_capacity(asked):
 
 @pytest.mark.parametrize(("guest", "host"), [("o", "s"), ("s", "p"), ("s", "s")])
 def test_regions_that_live_at_once_cannot_share(guest, host):
-    asked = [Request(name, 8, ("tmem", name), reuses=host if name == guest else None) for name in "spo"]
+    asked = [
+        Request(name, 8, ("tmem", name), reuses=host if name == guest else None, live=LIVES[name]) for name in "spo"
+    ]
     with pytest.raises(Refusal, match="needs both at the same time"):
-        place(MEMORY, asked, MAY_REUSE)
+        place(MEMORY, asked)
+
+
+def with_two_guests(second, at=None):
+    return [
+        Request("s", 32, ("tmem", "s"), stages=2, live=LIVES["s"]),
+        Request("p", 16, ("tmem", "p"), reuses="s", live=LIVES["p"]),
+        Request("ds", 16, ("tmem", "ds"), at=at, reuses="s", live=second),
+    ]
+
+
+@pytest.mark.parametrize(("second", "start"), [(Lifetime(1, 2), 16), (Lifetime(2, 2), 0)])
+def test_two_guests_share_addresses_only_if_they_live_apart(second, start):
+    layout = place(MEMORY, with_two_guests(second))
+    assert (layout["p"].start, layout["ds"].start, layout.used) == (0, start, 64)
+
+
+def test_guests_that_live_at_once_cannot_be_pinned_together():
+    first, guest, other = with_two_guests(Lifetime(1, 2), at=8)
+    with pytest.raises(Refusal, match=r"ds \[8, 24\) overlaps p \[0, 16\)"):
+        place(MEMORY, [first, replace(guest, at=0), other])

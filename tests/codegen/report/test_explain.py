@@ -9,8 +9,9 @@ import pytest
 
 from fmhagen.cli import main
 from fmhagen.codegen.emit.build import module_text, plan_file
-from fmhagen.codegen.report.explain import describe, resources
+from fmhagen.codegen.report.explain import describe
 from fmhagen.loading.sources import shipped_specs
+from fmhagen.workbench.resources import resources
 
 SVG = "{http://www.w3.org/2000/svg}"
 PINNED = "tiler: {q: 128, kv: 128%s}\ntmem: {s: {at: 0, stages: 1}, p: {at: 32, reuses: s}, o: {at: 128}}"

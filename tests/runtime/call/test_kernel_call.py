@@ -1,6 +1,7 @@
 """What a call checks, copies and returns. The `wrong_tensors` and view cases of the verifier cover more."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fmhagen
+from fmhagen.codegen.model.arguments import SPEC_KEYS
 from fmhagen.runtime.call import tensors
-from fmhagen.runtime.call.splits import automatic_splits
-from fmhagen.runtime.module import Mask
+from fmhagen.runtime.call.splits import splits_for
+from fmhagen.runtime.interface import Mask
 from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import attention
 from tests.support.fakes import ALIBI, CAUSAL, NO_LSE, PAGED, PARTIAL, V_IS_K, VARLEN, TorchAttention, interface, taking
@@ -31,8 +33,8 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
         ({"v": None}, TypeError, "also needs v"),
         ({"q": Q.to("meta")}, ValueError, "q is on meta, and fake runs on cpu"),
         ({"k": K.half()}, ValueError, "k is torch.float16, and this kernel needs torch.bfloat16"),
-        ({"k": K[:1], "v": V[:1]}, ValueError, "k has batch 1, and q has 2"),
-        ({"v": V[:, :6]}, ValueError, r"v has shape \(2, 6, 2, 16\), and must be \(2, 7, 2, 16\)"),
+        ({"k": K[:1], "v": V[:1]}, ValueError, r"k has shape \(1, 7, 2, 16\), .* where batch is 2 in q"),
+        ({"v": V[:, :6]}, ValueError, r"v has shape \(2, 6, 2, 16\), .* seq_k is 7 in k"),
         ({"q": Q[:, :, :3]}, ValueError, "q has 3 heads, which is no multiple of k's 2"),
         ({"k": K[:, :, :0], "v": V[:, :, :0]}, ValueError, "q has 4 heads, which is no multiple of k's 0"),
         ({"sinks": torch.zeros(4)}, TypeError, "takes no sinks: that needs a spec with `softmax: {sink: true}`"),
@@ -43,7 +45,7 @@ Q, (K, V) = random(2, 5, 4, 16), random(2, 2, 7, 2, 16)
         ({"scale": "0.5"}, TypeError, "scale must be a number, not str"),
         ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a number, not Tensor"),
         ({"out": Q.float()}, ValueError, "out is torch.float32"),
-        ({"out": Q[:, :4].clone()}, ValueError, r"out has shape \(2, 4, 4, 16\), and must be \(2, 5, 4, 16\)"),
+        ({"out": Q[:, :4].clone()}, ValueError, r"out has shape \(2, 4, 4, 16\), .* seq_q is 5 in q"),
         ({"out": Q}, ValueError, "out overlaps the memory that q spans"),
         ({"out": Q.clone().as_strided(Q.shape, (64, 32, 8, 1))}, ValueError, "out overlaps itself"),
         ({"out": random(2, 5, 4, 17)[..., :16]}, ValueError, "out cannot be written in place"),
@@ -54,7 +56,7 @@ def test_bad_argument_is_named_before_any_launch(changes, error, message):
 
 
 def assert_refused(fake, good, changes, error, message):
-    kernel = fake.kernel()
+    kernel = replace(fake.kernel(), spec_keys=SPEC_KEYS)
     kernel(**good)  # what the kernel remembers of a good call must not let a bad one through
     with pytest.raises(error, match=message):
         kernel(**good | changes)
@@ -87,8 +89,8 @@ PAGED_CALL = {
         ({"parameters": {"slop": torch.ones(4)}}, TypeError, r"takes no parameters\['slop'\]"),
         ({"parameters": {"slope": 0.5}}, TypeError, r"parameters\['slope'\] must be a torch.Tensor"),
         ({"parameters": torch.ones(4)}, TypeError, "parameters must be a dict"),
-        ({"sinks": torch.zeros(2)}, ValueError, "one value for each query head"),
-        ({"q": Q}, ValueError, r"must be \(tokens, heads, dim\)"),
+        ({"sinks": torch.zeros(2)}, ValueError, r"must be \(heads_q,\), where heads_q is 4 in q"),
+        ({"q": Q}, ValueError, r"must be \(tokens_q, heads_q, 16\)"),
         (
             {"k": PAGES[:, :8], "v": PAGES[:, :8]},
             ValueError,
@@ -97,8 +99,8 @@ PAGED_CALL = {
         ({"cu_seqlens_q": integers()}, ValueError, r"must be \(batch \+ 1,\)"),
         ({"cu_seqlens_k": integers(0, 1, 2)}, TypeError, "takes no cu_seqlens_k"),
         ({"seqlens_k": integers(20, 3).long()}, ValueError, "seqlens_k is torch.int64"),
-        ({"seqlens_k": integers(20)}, ValueError, r"must be \(2,\) for a batch of 2"),
-        ({"page_table": integers([0, 1])}, ValueError, r"must be \(2, max_pages\)"),
+        ({"seqlens_k": integers(20)}, ValueError, r"must be \(batch,\), where batch is 2 in cu_seqlens_q"),
+        ({"page_table": integers([0, 1])}, ValueError, r"must be \(batch, max_pages\), where batch is 2"),
         ({"page_table": integers([0]).expand(2, 2**27)}, ValueError, r"2\^31 keys"),
         ({"num_splits": 0}, ValueError, "from 1 to 1024"),
         ({"num_splits": True}, ValueError, "num_splits is True"),
@@ -144,7 +146,8 @@ def test_ragged_partials_merge():
     ],
 )
 def test_automatic_splits(batch, seq_k, mask, splits):
-    assert automatic_splits(interface(tile_q=64, tile_kv=128, mask=mask), batch, 1, seq_k, 32, 8, 132) == splits
+    sizes = {"batch": batch, "seq_q": 1, "seq_k": seq_k, "heads_q": 32, "heads_kv": 8}
+    assert splits_for(interface(tile_q=64, tile_kv=128, mask=mask), sizes, 132) == splits
 
 
 def test_automatic_splits_count_the_keys_of_all_pages():
@@ -216,7 +219,7 @@ def test_any_view_reaches_the_kernel_intact_and_is_written_only_if_safe(shape, s
     assert (passed.data_ptr() == view.data_ptr()) == in_place
     if not in_place or view.unique().numel() < view.numel():
         with pytest.raises(ValueError, match="out"):
-            tensors.writable_layout(view)
+            tensors.writable_layout(view, fake.interface.arguments["out"])
 
 
 def test_merge_equals_attention_over_all_the_keys():

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from fmhagen import KernelError
 from fmhagen.loading.sources import module_of
+from fmhagen.runtime.module import Module
 from fmhagen.runtime.store import compiler
 from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.runtime.store.cache import cached_library
@@ -73,7 +73,7 @@ def bundle(tmp_path):
 
 
 def other(name, edit="\n"):
-    return Target(replace(TARGET.module, name=name, text=TARGET.module.text + edit))
+    return Target(Module.parse(name, TARGET.module.text + edit))
 
 
 def writer(tmp_path, dies_at=0):
@@ -92,14 +92,14 @@ DAMAGE = {
     "is not a bundle": lambda bundle: bundle.manifest.unlink(),
     "is damaged .Invalid JSON": lambda bundle: bundle.manifest.write_bytes(b"\xff{"),
     r"is damaged .kernels\.\w+\.sha256": lambda bundle: edit_manifest(bundle, '"sha256": "', '"sha256": "../'),
-    "has format 2, and this fmhagen reads 1": lambda bundle: edit_manifest(bundle, '"format": 1', '"format": 2'),
+    "has format 3, and this fmhagen reads 1": lambda bundle: edit_manifest(bundle, '"format": 2', '"format": 3'),
     "was compiled for an other": lambda bundle: edit_manifest(bundle, '"machine": "', '"machine": "other'),
 }
 
 
 def test_manifest_records_format_and_toolchain(bundle):
     manifest = json.loads(bundle.manifest.read_text())
-    assert manifest["format"] == 1
+    assert manifest["format"] == 2
     assert manifest["kernels"][TARGET.key]["toolchain"]["dsl"] == compiler.dsl_version()
 
 

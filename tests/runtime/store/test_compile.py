@@ -47,7 +47,7 @@ def test_interface_is_read_without_running_the_module():
         ("INTERFACE", "OTHER", "it has no INTERFACE"),
         ("HEAD_DIM = 64", "HEAD_DIM = int('64')", "not a module that `fmhagen build` wrote"),
         ("HEAD_DIM = 64", "HEAD_DIM = (", "not a module that `fmhagen build` wrote"),
-        ('"lse")', '"lse", "bias")', "cannot run: tensors.5"),
+        ('"lse")', '"lse", "bias")', "cannot run: .*because of 'bias'"),
     ],
 )
 def test_a_foreign_module_is_refused(old, new, message):

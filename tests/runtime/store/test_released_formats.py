@@ -1,4 +1,4 @@
-"""Bundles that users hold must open in every later release. Never change what is here: add the new format beside it."""
+"""What users hold must work in every later release. Never change what is here: add the new format beside it."""
 
 import platform
 import shutil
@@ -6,14 +6,21 @@ import struct
 
 import pytest
 import torch
+import yaml
 
 import fmhagen
 from fmhagen.api import functional
-from fmhagen.runtime import loader
+from fmhagen.loading.sources import module_of
+from fmhagen.runtime import format_1, loader
+from fmhagen.runtime.interface import Argument
+from fmhagen.workbench import records
 from tests.runtime.store.test_compile import pretend_gpus
 from tests.support import GOLDEN
+from tools.released.__main__ import parameters
 
-FORMAT_1 = GOLDEN / "bundle_format_1"
+pytest_plugins = ["tests.support.doubles"]
+
+RELEASED_SPECS = yaml.safe_load((GOLDEN / "release_1_specs.yaml").read_text())
 SPEC = """
 arch: sm_90a
 dtype: bf16
@@ -27,11 +34,11 @@ softmax: {sink: true}
 """
 
 
-@pytest.fixture
-def launches(tmp_path, monkeypatch):
+@pytest.fixture(params=["bundle_format_1", "bundle_format_2"])
+def launches(request, tmp_path, monkeypatch):
     """Puts the bundle to use, and lists the calls of its library's entry point."""
     calls = []
-    bundle = shutil.copytree(FORMAT_1, tmp_path / "kernels")
+    bundle = shutil.copytree(GOLDEN / request.param, tmp_path / "kernels")
     (bundle / "served-31f109ab3834.so").write_text("a library")
     pretend_gpus(monkeypatch, (9, 0))
     monkeypatch.setenv("FMHAGEN_BUNDLE", str(bundle))
@@ -49,7 +56,7 @@ def inputs():
     return q, k, v, {"sinks": torch.zeros(4)} | {name: torch.tensor(values).int() for name, values in lengths.items()}
 
 
-def test_format_1_takes_the_shape_of_one_split_and_no_memory(launches):
+def test_a_library_takes_the_shape_of_one_split_and_no_memory(launches):
     q, k, v, others = inputs()
     with pytest.warns(UserWarning, match="another version of fmhagen"):
         fmhagen.attention(q, k, v, causal=True, num_splits=1, return_lse=True, **others)
@@ -58,7 +65,7 @@ def test_format_1_takes_the_shape_of_one_split_and_no_memory(launches):
 
 
 @pytest.mark.parametrize("way", ["load", "attention"])
-def test_format_1_serves_its_spec_and_its_library_is_called_as_it_expects(way, launches, tmp_path):
+def test_a_bundle_serves_its_spec_and_its_library_is_called_as_it_expects(way, launches, tmp_path):
     q, k, v, others = inputs()
     options = others | {"scale": 0.5, "num_splits": 5, "return_lse": True}
     (tmp_path / "served.yaml").write_text(SPEC)
@@ -84,3 +91,37 @@ def test_format_1_serves_its_spec_and_its_library_is_called_as_it_expects(way, l
         (2, 3, 2, 0, 0, 2, 1, 0, 0),
         (4, 5, 2, 4, 72, 576, 288, 72, 1),
     ]
+
+
+@pytest.mark.parametrize("name", RELEASED_SPECS)
+def test_a_released_spec_builds_to_a_kernel_with_the_same_arguments(name, tmp_path):
+    (spec := tmp_path / "released.yaml").write_text(yaml.safe_dump(RELEASED_SPECS[name]["spec"]))
+    module, tensors = module_of(spec), [f"{tensor}: cute.Tensor" for tensor in RELEASED_SPECS[name]["tensors"]]
+    scalars = ["scale: Float32", "sm_count: Int32", "stream: cuda.CUstream"]
+    assert parameters(module.text).split(", ") == ["self", *tensors, *scalars]
+    declared = format_1.declarations(module.interface.model_dump() | {"tensors": module.interface.tensors})
+    assert module.interface.arguments == {name: Argument(*row) for name, row in declared.items()}
+
+
+def test_a_record_of_format_1_holds_for_its_module(tmp_path):
+    (module,) = (GOLDEN / "bundle_format_1").glob("*.py")
+    (tmp_path / "verified").mkdir()
+    (tmp_path / "verified" / "served.native.json").write_text(
+        '{"format": 1, "module": "a99c4e85a3f682d786b88a166b7e85a63fb70f37c17a0cc3a666cfff2fbf34c5", '
+        f'"dsl": "{records.installed_dsl()}", "gpu": "NVIDIA H100 80GB HBM3", "passed": true}}'
+    )
+    assert records.lookup(tmp_path / "served.py", module.read_text(), emulated=False).passed
+
+
+def test_the_ops_in_the_first_releases_graphs_still_run(loads, tmp_path):
+    q, k, v, others = inputs()
+    for tensor in (q, k, v):
+        tensor.normal_()
+    (tmp_path / "served.yaml").write_text(SPEC)
+    kernel, optional = fmhagen.load(tmp_path / "served.yaml"), [*others.values()]
+    optional.insert(2, None)  # cu_seqlens_k
+    expected = list(kernel(q, k, v, return_lse=True, **others))
+    found = torch.ops.fmhagen.attention(q, k, v, [], "", *optional, right=0, return_lse=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    found = torch.ops.fmhagen.kernel(q, k, v, [], "", kernel.key, *optional)
+    torch.testing.assert_close(found, expected[:1], rtol=0, atol=0)

@@ -1,0 +1,114 @@
+"""Masks that show a row one band of keys around its diagonal.
+
+Forward walks from the Q side: `kv_steps`, then `cuts` or `whole_from` to spare most steps the mask, then `apply`.
+Backward walks from the KV side: `q_steps`, `cuts` and `apply_to_key`. That side takes a row for a token.
+`scores` is a thread's share of a line of a tile, with `keep_before` and `keep_between`, as each architecture has one.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import cutlass
+from cutlass import Boolean, Int32, Uint32
+
+from ..common.order import choose, clamp
+
+# A module defines these four itself, so they are never copied.
+TILE_KV = 0
+WINDOW_LEFT = 0
+WINDOW_RIGHT = 0
+
+
+class Sequence(Protocol):
+    seqlen_q: Int32
+    seqlen_k: Int32
+
+    def diagonal(self, row: Int32) -> Int32: ...
+
+
+class FullMask(NamedTuple):
+    """A row sees every key of its sequence."""
+
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return self.seq.seqlen_k
+
+    def last_kv(self, row: Int32) -> Int32:
+        """The last KV tile that `row` sees, or the first if it sees none."""
+        return Int32(Uint32(cutlass.max(self.keys_end(row) - 1, 0)) // TILE_KV)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return last_kv + 1
+
+    def cuts(self, first_row: Int32, rows: int, first_key: Int32) -> Boolean:
+        return first_key + TILE_KV > self.keys_end(first_row)
+
+    def whole_from(self, first_row: Int32, last_kv: Int32, steps: Int32) -> Int32:
+        """The step from which nothing is hidden: any but the first."""
+        return 1
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_before(self.keys_end(row) - first_key)
+
+    def rows_start(self, key: Int32) -> Int32:
+        return Int32(0)
+
+    def rows_end(self, key: Int32) -> Int32:
+        return self.seq.seqlen_q
+
+    def q_steps(self, first_key: Int32, tile_q: int) -> tuple[Int32, Int32]:
+        """The first Q tile that sees any of these keys, and how many do: perhaps none."""
+        last_key = cutlass.min(first_key + TILE_KV, self.seq.seqlen_k) - 1
+        start, end = self.rows_start(first_key), self.rows_end(last_key)
+        first_q, end_q = Int32(Uint32(start) // tile_q), Int32(Uint32(end + tile_q - 1) // tile_q)
+        return first_q, choose((start < end) & (first_key <= last_key), end_q - first_q, 0)
+
+    def apply_to_key(self, scores: Any, key: Int32, first_row: Int32) -> None:
+        end = choose(key < self.seq.seqlen_k, self.rows_end(key), 0)
+        scores.keep_between(self.rows_start(key) - first_row, end - first_row)
+
+
+class RightEdge:
+    seq: Sequence
+
+    def keys_end(self, row: Int32) -> Int32:
+        return cutlass.min(self.seq.diagonal(row) + WINDOW_RIGHT + 1, self.seq.seqlen_k)
+
+    def whole_from(self, first_row: Int32, last_kv: Int32, steps: Int32) -> Int32:
+        """The step from which the diagonal hides nothing: 1 at least."""
+        whole_tiles = Int32(Uint32(cutlass.max(self.keys_end(first_row), 0)) // TILE_KV)
+        return clamp(last_kv + 1 - whole_tiles, 1, steps)
+
+    def rows_start(self, key: Int32) -> Int32:
+        return cutlass.max(key - WINDOW_RIGHT - self.seq.diagonal(0), 0)
+
+
+class CausalMask(RightEdge, FullMask):
+    """A row sees no key more than WINDOW_RIGHT past its diagonal."""
+
+
+class LeftMask(FullMask):
+    """A row sees no key more than WINDOW_LEFT before its diagonal."""
+
+    def keys_start(self, row: Int32) -> Int32:
+        return cutlass.max(self.seq.diagonal(row) - WINDOW_LEFT, 0)
+
+    def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
+        return cutlass.max(last_kv - Int32(Uint32(self.keys_start(first_row)) // TILE_KV), 0) + 1
+
+    def cuts(self, first_row: Int32, rows: int, first_key: Int32) -> Boolean:
+        return (first_key + TILE_KV > self.keys_end(first_row)) | (first_key < self.keys_start(first_row + rows - 1))
+
+    def whole_until(self, last_row: Int32, last_kv: Int32) -> Int32:
+        """The step from which the window's left edge hides keys."""
+        return last_kv + 1 - Int32(Uint32(self.keys_start(last_row) + TILE_KV - 1) // TILE_KV)
+
+    def apply(self, scores: Any, row: Int32, first_key: Int32) -> None:
+        scores.keep_between(end=self.keys_end(row) - first_key, start=self.keys_start(row) - first_key)
+
+    def rows_end(self, key: Int32) -> Int32:
+        return clamp(key + WINDOW_LEFT - self.seq.diagonal(0) + 1, 0, self.seq.seqlen_q)
+
+
+class WindowMask(RightEdge, LeftMask):
+    """A row sees from WINDOW_LEFT keys before its diagonal to WINDOW_RIGHT past it."""

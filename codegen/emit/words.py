@@ -1,0 +1,152 @@
+"""The names that every family's templates write: of tensors, and of the classes in `device/` that a program uses."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..model.arguments import Argument, Part
+from ..model.attention import Attention
+from ..model.plan import Plan
+from ..spec import expressions
+from ..spec.expressions import Apply, Expression
+
+_TENSOR_NAMES = {"out": "mO", "lse": "mLSE"}
+
+
+class Variable(NamedTuple):
+    """Prints as a parameter or a field. `value` makes it on the host."""
+
+    name: str
+    kind: str
+    value: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.kind}"
+
+
+class Variables(list[Variable]):
+    """Prints as a list of parameters."""
+
+    @property
+    def names(self) -> str:
+        return ", ".join(variable.name for variable in self)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+
+def cute_name(tensor: str) -> str:
+    if tensor.startswith("parameter_"):  # users' names may differ only in their underscores
+        return f"mP{tensor[1:]}"
+    return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
+
+
+def tensors(arguments: Iterable[Argument], part: Part | None = None) -> Variables:
+    """All of them, or those that one part of the module is handed. Results list their outputs first."""
+    chosen = [argument for argument in arguments if part is None or part in argument.parts]
+    if part == "results":
+        chosen.sort(key=lambda argument: argument.role != "output")
+    return Variables(Variable(cute_name(argument.name), "cute.Tensor") for argument in chosen)
+
+
+def q_loader(a: Attention, rows: object) -> Variable:
+    if a.decode:
+        return Variable("q", "GroupLoader", "group_loader(mQ, work.seq.rows_per_token)")
+    if a.varlen:
+        return Variable("q", "SpanLoader", f"span_loader(mQ, {rows})")
+    return Variable("q", "TileLoader", f"tile_loader(mQ, {rows})")
+
+
+def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
+    """`page_rows` must divide `rows`."""
+    if plan.attention.page:
+        return Variable(name, "PageLoader", f"page_loader({tensor}, {page_rows}, mPageTable)")
+    if plan.attention.ragged_keys:
+        return Variable(name, "SpanLoader", f"span_loader({tensor}, {rows})")
+    if plan.cluster > 1:
+        return Variable(name, "PairLoader", f"pair_loader({tensor}, {rows})")
+    return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
+
+
+class Division(NamedTuple):
+    """How `Work` is made, and how it takes a place in its order apart."""
+
+    order: Variable
+    head: str  # what the order counts
+    flat: str  # the name of that count, before the batch is divided out
+    divisors: list[str]
+    longest_sequence: str  # the fields of the sequence that fills the tensors
+    own_sequence: str  # those of one whose lengths have been read
+    sequence: str  # where a tile gets its own
+
+
+def division(plan: Plan) -> Division:
+    a = plan.attention
+    head = "kv_head" if a.decode else "head"
+    starts = [*["q_start"] * a.varlen, *["k_start"] * a.packed_keys]
+    longest = ["seqlen_q", "seqlen_k", *["Int32(0)"] * len(starts)]
+    own = ["seqlen_q" if a.varlen else "self.seq.seqlen_q", "seqlen_k", *starts]
+    return Division(
+        order=_order(plan),
+        head=head,
+        flat=head if a.varlen else "batch_head",
+        divisors=[*["splits"] * a.decode, *[f"{head}s"] * (not a.varlen)],
+        longest_sequence=", ".join([*longest, *["cute.FastDivmodDivisorV2((group + 7) & ~7)"] * a.decode]),
+        own_sequence=", ".join([*own, *["self.seq.rows_per_token"] * a.decode]),
+        sequence="self.sequence(batch)" if a.ragged_keys else "self.seq",
+    )
+
+
+def tile_fields(plan: Plan) -> list[str]:
+    always = ["first_row", "head", "kv_head", "batch", "last_kv", "steps"]
+    return [*always, *["split"] * plan.attention.decode, *["v_slice"] * (plan.v_slices > 1)]
+
+
+def mask(a: Attention) -> str:
+    if a.mask.left is None:
+        return "FullMask" if a.mask.right is None else "CausalMask"
+    return "LeftMask" if a.mask.right is None else "WindowMask"
+
+
+def scaling(a: Attention, arguments: Iterable[Argument]) -> Variable:
+    """What roles turn products into logits with."""
+    if a.adjusts_scores:
+        return Variable("logits", "Logits", f"Logits({', '.join(['Float32(scale)', *_names(arguments, 'logits')])})")
+    return Variable("scale", "Scale", "split_scale(Float32(scale))")
+
+
+def declaration(argument: Argument) -> str:
+    """The argument's row of INTERFACE."""
+    dims = [f'"{dim}"' if isinstance(dim, str) else str(dim) for dim in argument.dims]
+    shape = f"({dims[0]},)" if len(dims) == 1 else f"({', '.join(dims)})"
+    group = f', "{argument.group}"' if argument.group else ""
+    return f'"{argument.name}": ("{argument.role}", "{argument.dtype}", {shape}, "{argument.access}"{group})'
+
+
+def score_code(expression: Expression) -> str:
+    return expressions.source(_lowered(expression), function="score_{}", number="splat({})")
+
+
+def _order(plan: Plan) -> Variable:
+    a = plan.attention
+    heads = ("kv_heads * splits" if a.decode else "heads") + " * V_SLICES" * (plan.v_slices > 1)
+    if a.varlen:
+        kind = "RaggedFoldedOrder" if a.triangular else "RaggedOrder"
+        return Variable("order", kind, f"{kind}(Int32(sm_count), job_table(mOrder, {heads}, sm_count))")
+    kind, make = ("FoldedOrder", "folded_order") if a.triangular else ("EvenOrder", "even_order")
+    workers = "cutlass.max(cute.math.floordiv(Int32(sm_count), CLUSTER), 1)" if plan.cluster > 1 else "sm_count"
+    return Variable("order", kind, f"{make}(seq.q_tiles(), batches * {heads}, {workers})")
+
+
+def _names(arguments: Iterable[Argument], part: Part) -> list[str]:
+    return [variable.name for variable in tensors(arguments, part)]
+
+
+def _lowered(expression: Expression) -> Expression:
+    """Division would call a slow routine. A prefix keeps users' parameters from hiding any name of the module."""
+    if isinstance(expression, Apply):
+        arguments = tuple(map(_lowered, expression.arguments))
+        if expression.operation == "/":
+            return Apply("*", (arguments[0], Apply("reciprocal", arguments[1:])))
+        return Apply(expression.operation, arguments)
+    is_parameter = isinstance(expression, str) and expression not in expressions.VARIABLES
+    return f"head_{expression}" if is_parameter else expression

@@ -1,0 +1,70 @@
+"""Every tensor that a kernel may take, declared once. A module's INTERFACE carries these to the runtime."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .attention import Attention
+
+Dims = tuple[str | int, ...]
+Part = Literal["loaders", "division", "work", "logits", "results"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Tensors that name the same dimension must agree on it. A leading 1 is the batch that callers leave out.
+
+    `access` is `tma` for addresses and strides in multiples of 16 bytes, `rows` for a last stride of 1, and `whole`
+    for a contiguous tensor. A caller passes `NAME` by that keyword, or with a `group` passes `WORD_KEY` as
+    `group={KEY: tensor}`.
+    """
+
+    name: str
+    role: Literal["input", "output", "scratch"]
+    dtype: str
+    dims: Dims
+    access: Literal["tma", "rows", "whole"]
+    parts: tuple[Part, ...]  # those of the module that are handed it
+    group: str | None = None
+
+
+# What a caller is told who passes one of these to a kernel that does not take it.
+SPEC_KEYS = {
+    "sinks": "`softmax: {sink: true}`",
+    "parameters": "that name in `softmax.parameters`",
+    "cu_seqlens_q": "`batch: varlen`",
+    "cu_seqlens_k": "`batch: varlen` and `cache: dense`",
+    "seqlens_k": "`cache: padded` or `cache: paged`",
+    "page_table": "`cache: paged`",
+}
+
+
+def forward_arguments(a: Attention) -> tuple[Argument, ...]:
+    """In the order of FmhaKernel's parameters, which a released spec keeps."""
+    batch, seq_q = (1, "tokens_q") if a.varlen else ("batch", "seq_q")
+    keys: Dims = (1, "tokens_k") if a.packed_keys else ("pages", "page_size") if a.page else ("batch", "seq_k")
+    rows, statistic = (seq_q, "heads_q"), (batch, "heads_q", seq_q)
+    out_dtype, splits = a.dtype if a.normalize else "fp32", "splits" if a.varlen else "splits * batch"
+    divided: tuple[Part, ...] = ("loaders", "division")
+    lengths: tuple[Part, ...] = ("division", "work")
+    declared = [
+        (True, Argument("q", "input", a.dtype, (batch, *rows, a.head_dim_qk), "tma", divided)),
+        (True, Argument("k", "input", a.dtype, (*keys, "heads_kv", a.head_dim_qk), "tma", divided)),
+        (not a.v_is_k, Argument("v", "input", a.dtype, (*keys, "heads_kv", a.head_dim_v), "tma", ("loaders",))),
+        (a.sink, Argument("sinks", "input", "fp32", ("heads_q",), "rows", ("results",))),
+        *(
+            (True, Argument(f"parameter_{name}", "input", "fp32", ("heads_q",), "rows", ("logits",), "parameters"))
+            for name in a.parameters
+        ),
+        (a.varlen, Argument("cu_seqlens_q", "input", "int32", ("batch + 1",), "rows", lengths)),
+        (a.packed_keys, Argument("cu_seqlens_k", "input", "int32", ("batch + 1",), "rows", lengths)),
+        (a.cache != "dense", Argument("seqlens_k", "input", "int32", ("batch",), "rows", lengths)),
+        (a.cache == "paged", Argument("page_table", "input", "int32", ("batch", "max_pages"), "rows", divided)),
+        (True, Argument("out", "output", out_dtype, (batch, *rows, a.head_dim_v), "tma", ("results",))),
+        (a.lse, Argument("lse", "output", "fp32", statistic, "rows", ("results",))),
+        (not a.normalize, Argument("row_max", "output", "fp32", statistic, "rows", ("results",))),
+        (not a.normalize, Argument("row_sum", "output", "fp32", statistic, "rows", ("results",))),
+        (a.varlen, Argument("order", "scratch", "int32", ("batch + 1", 2), "whole", ("division",))),
+        # A row holds O, its maximum and its sum, in whole 32-byte sectors.
+        (a.decode, Argument("splits", "scratch", "fp32", (splits, *rows, a.head_dim_v + 8), "tma", ("division",))),
+    ]
+    return tuple(argument for wanted, argument in declared if wanted)

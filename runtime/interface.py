@@ -1,0 +1,178 @@
+"""What a module says that its kernel computes and takes."""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import pydantic
+
+from fmhagen.runtime import format_1
+from fmhagen.runtime.hardware import ARCHITECTURES, ELEMENTS
+
+ROLES = ("input", "output", "scratch")
+
+Sizes = Mapping[str, int]
+"""The extent of each named dimension in one call."""
+
+
+def _one_of(table: Collection[str]) -> Callable[[str], str]:
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"should be one of {', '.join(table)}")
+        return name
+
+    return check
+
+
+Arch = Annotated[str, pydantic.AfterValidator(_one_of(ARCHITECTURES))]
+DType = Annotated[str, pydantic.AfterValidator(_one_of(ELEMENTS))]
+Dim = pydantic.PositiveInt | Annotated[str, pydantic.Field(pattern=r"^[a-z_]+( \+ 1| \* [a-z_]+)?$")]
+
+
+class Record(pydantic.BaseModel):
+    """A frozen value that was read from a file. An unknown field could change its meaning, so it is refused."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Mask(Record):
+    """How far a query sees to each side of its diagonal. None is unbounded."""
+
+    left: int | None = None
+    right: int | None = None
+    align: Literal["bottom_right", "top_left"] = "bottom_right"
+
+
+class Argument(NamedTuple):
+    """One tensor of a kernel. codegen/model/arguments.py says what the fields mean."""
+
+    role: Literal["input", "output", "scratch"]
+    dtype: DType
+    dims: Annotated[tuple[Dim, ...], pydantic.Field(min_length=1, max_length=4)]  # entry.c takes four
+    access: Literal["tma", "rows", "whole"]
+    group: str | None = None
+
+    @property
+    def packed(self) -> bool:
+        """Whether its sequences lie end to end. The caller leaves out the batch dimension, and the kernel gets a 1."""
+        return self.dims[0] == 1
+
+    @property
+    def caller_dims(self) -> tuple[int | str, ...]:
+        return self.dims[self.packed :]
+
+    def shape(self, sizes: Sizes) -> tuple[int, ...]:
+        """As the caller has it."""
+        return tuple(_extent(dim, sizes) for dim in self.caller_dims)
+
+    def sizes(self, shape: tuple[int, ...]) -> dict[str, int]:
+        """What a tensor of this shape says of the named dimensions."""
+        named = ((dim, size) for dim, size in zip(self.caller_dims, shape, strict=True) if isinstance(dim, str))
+        return {dim.removesuffix(" + 1"): size - 1 if dim.endswith(" + 1") else size for dim, size in named}
+
+
+def _extent(dim: int | str, sizes: Sizes) -> int:
+    if isinstance(dim, int):
+        return dim
+    if dim.endswith(" + 1"):
+        return sizes[dim.removesuffix(" + 1")] + 1
+    return sizes[dim] if dim in sizes else math.prod(sizes[name] for name in dim.split(" * "))
+
+
+def member_key(group: str, member: object) -> str:
+    """The key of a tensor that a caller passes in a dict."""
+    return f"{group}[{str(member)!r}]"
+
+
+def member_of(name: str) -> str:
+    """What a caller's dict knows a grouped argument by."""
+    return name.partition("_")[2]
+
+
+def members_of(group: str, keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(ast.literal_eval(key[len(group) + 1 : -1]) for key in keys if key.startswith(f"{group}["))
+
+
+class Interface(Record):
+    """What a kernel computes, and the tensors that it takes, in order."""
+
+    arch: Arch
+    dtype: DType
+    head_dim_qk: int
+    head_dim_v: int
+    tile_q: int
+    tile_kv: int
+    mask: Mask
+    softcap: float | None = None
+    score: str | None = None
+    page: int | None = None  # a cache's page size must be a multiple
+    arguments: dict[str, Argument]
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _declare_format_1(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "tensors" not in fields or "arguments" in fields:
+            return fields
+        try:
+            arguments = format_1.declarations(fields)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"its tensors cannot be declared, because of {error}") from None
+        return {name: value for name, value in fields.items() if name != "tensors"} | {"arguments": arguments}
+
+    @pydantic.model_validator(mode="after")
+    def _is_attention(self) -> Self:
+        roles = [argument.role for argument in self.arguments.values()]
+        if self.inputs[:2] != ("q", "k") or self.outputs[:1] != ("out",) or roles != sorted(roles, key=ROLES.index):
+            raise ValueError("its arguments should be q, k and other inputs, out and other outputs, and then scratch")
+        return self
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(name for name, argument in self.arguments.items() if argument.role == "input")
+
+    @functools.cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(name for name, argument in self.arguments.items() if argument.role == "output")
+
+    @functools.cached_property
+    def keys(self) -> dict[str, str]:
+        """Each argument as its caller writes it, which is how a call's tensors are keyed."""
+        return {
+            name: member_key(argument.group, member_of(name)) if argument.group else name
+            for name, argument in self.arguments.items()
+        }
+
+    @functools.cached_property
+    def dims(self) -> frozenset[int | str]:
+        return frozenset(dim for argument in self.arguments.values() for dim in argument.dims)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(self.arguments)
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        """The outputs that hold one number for each query row."""
+        return self.outputs[1:]
+
+    @property
+    def normalized(self) -> bool:
+        return "row_sum" not in self.arguments
+
+    @property
+    def v_is_k(self) -> bool:
+        return "v" not in self.arguments
+
+    @property
+    def varlen(self) -> bool:
+        return self.arguments["q"].packed
+
+    @property
+    def cache(self) -> Literal["dense", "padded", "paged"]:
+        return "paged" if "pages" in self.dims else "padded" if "seqlens_k" in self.arguments else "dense"
+
+    @property
+    def decode(self) -> bool:
+        return "splits" in self.arguments

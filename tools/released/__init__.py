@@ -1,0 +1,1 @@
+"""Holds this checkout to what earlier releases compiled."""
