@@ -283,10 +283,11 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             release(k, use + 1)
 
             prepare_scores(tS, tile, tile.first_row, step, scale)
-            peaks, shrink = thread_peaks(tS, scale.late), [Float32(1.0), Float32(1.0)]
-            if peaks_outgrow(softmax, peaks, RESCALE_THRESHOLD):
-                shrink = softmax.raise_maximum(peaks)
-            softmax.add(softmax.exponentiate(tS, scale.late, tP))
+            peaks, shrink = thread_peaks(tS), [Float32(1.0), Float32(1.0)]
+            due = softmax.peaks_outgrow(peaks, scale.late, RESCALE_THRESHOLD)
+            if any_in_warp(due):
+                shrink = softmax.raise_maximum(peaks, scale.late, due)
+            softmax.add(softmax.exponentiate(tS, scale.late, tP, peaks))
 
             p.wait_empty(p_use)
             for r in cutlass.range_constexpr(2):
@@ -611,9 +612,14 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
+    return values.to(dtype)
+
+
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+HUGE = 2.0**27  # a smaller logit is rounded by 4 at most, which P has room for even in fp16
 
 
 class Scale(NamedTuple):
@@ -633,6 +639,26 @@ def split_scale(scale: Float32) -> Scale:
     is_early = (factor < 1e-30) | (factor > 2.0)
     early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
     return Scale(is_early, Float32(early), Float32(late))
+
+
+def logit_of(score: Float32, scale: Float32) -> Float32:
+    """Rounded, and never fused into what follows."""
+    return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)
+
+
+def is_huge(logit: Float32) -> Boolean:
+    return cute.math.absf(logit) >= HUGE
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
+    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -710,7 +736,7 @@ def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists:
     halves = cute.make_rmem_tensor((2, 4), target.element_type)
     for first in cutlass.range_constexpr(0, groups, 4):
         for i in cutlass.range_constexpr(min(4, groups - first)):
-            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+            halves[None, i].store(to_output(values[None, first + i].load() * factor, target.element_type))
         quad_transpose(cute.recast_tensor(halves, Uint32))
         group = first + quad_lane()
         if exists & (group < groups):
@@ -768,7 +794,10 @@ def quad_reduce(value: Float32, merge: Callable[[Float32, Float32], Float32]) ->
 
 
 class RowSoftmax(NamedTuple):
-    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores."""
+    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores.
+
+    A whole warp takes each branch, but only a row's own scores move its maximum, so its bits depend on no other row.
+    """
 
     maximum: cute.Tensor
     total: cute.Tensor  # this thread's share of the sum
@@ -777,20 +806,27 @@ class RowSoftmax(NamedTuple):
         self.maximum.fill(NO_MAXIMUM)
         self.total.fill(0.0)
 
-    def raise_maximum(self, peaks: list[Float32]) -> list[Float32]:
-        """Takes in the `thread_peaks` of a tile, and returns the factors for everything summed before it."""
+    def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
+        """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
         shrink = []
         for r in range(2):
-            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(peaks[r], cute.arch.fmax))
+            logit = Float32(cutlass.select_(due[r], logit_of(peaks[r], scale), -Float32.inf))
+            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(logit, cute.arch.fmax))
             shrink.append(exp2(self.maximum[r] - maximum))
             self.maximum[r], self.total[r] = maximum, self.total[r] * shrink[r]
         return shrink
 
-    def exponentiate(self, scores: cute.Tensor, scale: Float32, p: cute.Tensor) -> list[Float32]:
+    def peaks_outgrow(self, peaks: list[Float32], scale: Float32, threshold: float) -> list[Boolean]:
+        return [logit_of(peaks[r], scale) - self.maximum[r] > threshold for r in range(2)]
+
+    def exponentiate(
+        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+    ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - self.maximum[r]))
+            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -806,14 +842,12 @@ def row_softmax() -> RowSoftmax:
     return RowSoftmax(cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
 
 
-def thread_peaks(scores: cute.Tensor, scale: Float32) -> list[Float32]:
-    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) * scale for r in range(2)]
+def thread_peaks(scores: cute.Tensor) -> list[Float32]:
+    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
 
 
-def peaks_outgrow(softmax: RowSoftmax, peaks: list[Float32], threshold: float) -> Boolean:
-    """Whether a score of this warp passes its row's maximum by more than `threshold`."""
-    excess = cute.arch.fmax(peaks[0] - softmax.maximum[0], peaks[1] - softmax.maximum[1])
-    return cute.arch.vote_any_sync(excess > threshold)
+def any_in_warp(due: list[Boolean]) -> Boolean:
+    return cute.arch.vote_any_sync(due[0] | due[1])
 
 
 def accumulator(columns: int) -> cute.Tensor:

@@ -393,12 +393,13 @@ def absorb(
     has_o: Boolean,
 ) -> tuple[Float32, Float32]:
     """One step of the online softmax. Returns the row's new maximum and sum."""
-    peak = row_peak(scores) * scale
-    new_max = Float32(cutlass.select_(peak - row_max > RESCALE_THRESHOLD, peak, row_max))
+    peak = row_peak(scores)
+    logit = logit_of(peak, scale)
+    new_max = Float32(cutlass.select_(logit - row_max <= RESCALE_THRESHOLD, row_max, logit))
     factor = exp2(row_max - new_max)
     if has_o:
         send_factor(shared, use - 1, factor)
-    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, scale, new_max)
+    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, *exponent_terms(peak, scale, new_max))
 
 
 def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
@@ -408,7 +409,7 @@ def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
 
 
 def write_p(
-    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, scale: Float32, row_max: Float32
+    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32
 ) -> Float32:
     """Hands P over part by part, and returns the row's sum. A part is summed once the MMAs no longer wait for it."""
     tP = tmem + TMEM_P + use % S_STAGES * P_STRIDE
@@ -416,7 +417,7 @@ def write_p(
     for part in range(P_PARTS):
         # Waiting first also ends a basic block, which keeps ptxas from delaying the last signal behind this work.
         shared.p.wait_empty(use * P_PARTS + part)
-        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), scale, row_max)
+        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), factor, offset)
         weights = exp2_each(powers)
         tPrP = in_registers(weights.load(), DTYPE)
         fence_after_wait()
@@ -691,9 +692,14 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
+    return values.to(dtype)
+
+
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+HUGE = 2.0**27  # a smaller logit is rounded by 4 at most, which P has room for even in fp16
 
 
 class Scale(NamedTuple):
@@ -713,6 +719,26 @@ def split_scale(scale: Float32) -> Scale:
     is_early = (factor < 1e-30) | (factor > 2.0)
     early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
     return Scale(is_early, Float32(early), Float32(late))
+
+
+def logit_of(score: Float32, scale: Float32) -> Float32:
+    """Rounded, and never fused into what follows."""
+    return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)
+
+
+def is_huge(logit: Float32) -> Boolean:
+    return cute.math.absf(logit) >= HUGE
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
+    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -804,7 +830,8 @@ def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
 
 
 def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
-    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
+    products = cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32))
+    return in_registers(to_output(products, dtype), dtype)
 
 
 def bits_below(n: Int32) -> Uint32:
@@ -826,11 +853,11 @@ class ThreadRow(NamedTuple):
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
-    """Four chains, so that no instruction waits for the one before it."""
+    """Four chains, so that no instruction waits for the one before it. It keeps a NaN, which a polynomial would not."""
     peaks = [scores[i] for i in range(4)]
     for pair in range(2, cute.size(scores) // 2):
-        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
-    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
+        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1], nan=True)
+    return cute.arch.fmax(cute.arch.fmax(*peaks[:3], nan=True), peaks[3], nan=True)
 
 
 def row_total(values: cute.Tensor) -> Float32:
@@ -841,9 +868,9 @@ def row_total(values: cute.Tensor) -> Float32:
     return low + high
 
 
-def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
-    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
-    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
+def exponents(scores: cute.Tensor, factor: Float32, offset: Float32) -> cute.TensorSSA:
+    factors, addends = (cute.full(scores.shape, value, Float32) for value in (factor, -offset))
+    return cute.arch.fma_packed_f32x2(scores.load(), factors, addends)
 
 
 def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:

@@ -266,7 +266,7 @@ def combine(splits: Splits, results: Results) -> None:
     cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
-    aligned_piece(row_at(results.mO, place), column, 4).store(out.to(DTYPE))
+    aligned_piece(row_at(results.mO, place), column, 4).store(to_output(out, DTYPE))
 
 
 class Shared(NamedTuple):
@@ -451,12 +451,13 @@ def absorb(
     has_o: Boolean,
 ) -> tuple[Float32, Float32]:
     """One step of the online softmax. Returns the row's new maximum and sum."""
-    peak = row_peak(scores) * scale
-    new_max = Float32(cutlass.select_(peak - row_max > RESCALE_THRESHOLD, peak, row_max))
+    peak = row_peak(scores)
+    logit = logit_of(peak, scale)
+    new_max = Float32(cutlass.select_(logit - row_max <= RESCALE_THRESHOLD, row_max, logit))
     factor = exp2(row_max - new_max)
     if has_o:
         send_factor(shared, use - 1, factor)
-    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, scale, new_max)
+    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, *exponent_terms(peak, scale, new_max))
 
 
 def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
@@ -466,7 +467,7 @@ def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
 
 
 def write_p(
-    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, scale: Float32, row_max: Float32
+    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32
 ) -> Float32:
     """Hands P over part by part, and returns the row's sum. A part is summed once the MMAs no longer wait for it."""
     tP = tmem + TMEM_P + use % P_STAGES * P_STRIDE
@@ -474,7 +475,7 @@ def write_p(
     for part in range(P_PARTS):
         # Waiting first also ends a basic block, which keeps ptxas from delaying the last signal behind this work.
         shared.p.wait_empty(use * P_PARTS + part)
-        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), scale, row_max)
+        powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), factor, offset)
         weights = exp2_mixed(powers, POLYNOMIAL_PAIRS)
         tPrP = in_registers(weights.load(), DTYPE)
         fence_after_wait()
@@ -649,6 +650,18 @@ class Box(NamedTuple):
     batch: Int32
 
 
+class Rows(NamedTuple):
+    start: Int32
+    end: Int32
+
+    def has(self, row: Int32) -> Boolean:
+        return (self.start <= row) & (row < self.end)
+
+    def cut(self, first: Int32, count: int) -> Boolean:
+        """Whether they start or end among the `count` rows from `first`."""
+        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+
+
 class Span(NamedTuple):
     """Where a tile starts, in a sequence of `length` rows that begins at the tensor's row `start`."""
 
@@ -657,6 +670,11 @@ class Span(NamedTuple):
     batch: Int32
     length: Int32
     start: Int32 = 0
+    skip: Int32 = 0  # rows at the top of the tile that are not wanted
+
+    def wanted(self, at: Int32) -> Rows:
+        """The rows to load, counted from the tile's row `at`."""
+        return Rows(Int32(self.skip) - at, self.length - self.row - at)
 
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
@@ -679,10 +697,6 @@ def block_pairs(
     return pairs
 
 
-def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
-    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
-
-
 class RowMap(NamedTuple):
     """A tensor map with the height of its box."""
 
@@ -700,7 +714,7 @@ class RowMap(NamedTuple):
 
 
 class RowMaps(NamedTuple):
-    """Copies that stop at any row, so that what follows a sequence, NaN perhaps, is never read.
+    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
 
     A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
     accesses fault even for rows that it fills with zeros.
@@ -712,21 +726,21 @@ class RowMaps(NamedTuple):
 
     @cute.jit
     def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, count: Int32, barrier: cute.Pointer
+        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
     ) -> None:
-        """`count` rows from `source`, then zeros, into the tile from row `at`."""
+        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
         rows = cute.size(self.whole.rows)
-        if (count == rows) | (count == 0):
-            self.whole.copy(tile, at, source, column, count > 0, barrier)
+        if not wanted.cut(0, rows):
+            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
         else:
             for first in cutlass.range(0, rows, 8, unroll=1):
-                if (count <= first) | (count >= first + 8):
+                if not wanted.cut(first, 8):
                     below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, first < count, barrier)
+                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
                 else:
                     for row in cutlass.range(first, first + 8, unroll=1):
                         single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, row < count, barrier)
+                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
 
 
 def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
@@ -754,7 +768,7 @@ class PageLoader(NamedTuple):
         page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
         expect_tile(channel, use, tiles)
         pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
-        if where.length - where.row >= pieces * rows:
+        if where.wanted(0).has(0) & where.wanted(0).has(pieces * rows - 1):
             # Narrow pieces go in a straight line, or this warp could not keep up with memory.
             for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
                 source = lane_box(offset, where.head, page, piece)
@@ -762,7 +776,7 @@ class PageLoader(NamedTuple):
         else:
             for index in cutlass.range(pieces, unroll=1):
                 source = lane_box(offset, where.head, page, index)
-                self.maps.copy(tile, rows * index, source, column, rows_left(where, rows * index, rows), full)
+                self.maps.copy(tile, rows * index, source, column, where.wanted(rows * index), full)
 
 
 def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
@@ -850,6 +864,10 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
+    return values.to(dtype)
+
+
 def row_at(tensor: cute.Tensor, place: Place) -> cute.Tensor:
     return tensor[place.batch, place.token, place.head, None]
 
@@ -890,6 +908,7 @@ def merge_splits(
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+HUGE = 2.0**27  # a smaller logit is rounded by 4 at most, which P has room for even in fp16
 
 
 class Scale(NamedTuple):
@@ -909,6 +928,26 @@ def split_scale(scale: Float32) -> Scale:
     is_early = (factor < 1e-30) | (factor > 2.0)
     early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
     return Scale(is_early, Float32(early), Float32(late))
+
+
+def logit_of(score: Float32, scale: Float32) -> Float32:
+    """Rounded, and never fused into what follows."""
+    return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)
+
+
+def is_huge(logit: Float32) -> Boolean:
+    return cute.math.absf(logit) >= HUGE
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
+    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -1000,7 +1039,8 @@ def in_registers(values: cute.TensorSSA, dtype: type) -> cute.Tensor:
 
 
 def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
-    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
+    products = cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32))
+    return in_registers(to_output(products, dtype), dtype)
 
 
 def bits_below(n: Int32) -> Uint32:
@@ -1022,11 +1062,11 @@ class ThreadRow(NamedTuple):
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
-    """Four chains, so that no instruction waits for the one before it."""
+    """Four chains, so that no instruction waits for the one before it. It keeps a NaN, which a polynomial would not."""
     peaks = [scores[i] for i in range(4)]
     for pair in range(2, cute.size(scores) // 2):
-        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
-    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
+        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1], nan=True)
+    return cute.arch.fmax(cute.arch.fmax(*peaks[:3], nan=True), peaks[3], nan=True)
 
 
 def row_total(values: cute.Tensor) -> Float32:
@@ -1037,9 +1077,9 @@ def row_total(values: cute.Tensor) -> Float32:
     return low + high
 
 
-def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
-    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
-    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
+def exponents(scores: cute.Tensor, factor: Float32, offset: Float32) -> cute.TensorSSA:
+    factors, addends = (cute.full(scores.shape, value, Float32) for value in (factor, -offset))
+    return cute.arch.fma_packed_f32x2(scores.load(), factors, addends)
 
 
 def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:

@@ -282,8 +282,8 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
             warp_arrive(q.empty(q_use))
         prepare_scores(tS, tile, first_row, idle, scale)
         softmax.reset()
-        softmax.raise_maximum(thread_peaks(tS, scale.late))
-        softmax.add(softmax.exponentiate(tS, scale.late, tP))
+        softmax.raise_maximum(thread_peaks(tS), scale.late, due=[Boolean(True)] * 2)
+        softmax.add(softmax.exponentiate(tS, scale.late, tP, thread_peaks(tS)))
 
         for step in cutlass.range(idle + 1, tile.steps, unroll=1):
             v_use, use = use + 1, use + 2
@@ -304,9 +304,10 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
 
             # Try the maximum as it stands. The sums tell whether it was good enough, and it nearly always is.
             sums = softmax.exponentiate(tS, scale.late, tP)
-            if sums_outgrow(sums, cute.size(tS), RESCALE_THRESHOLD):
-                multiply_rows(tO, softmax.raise_maximum(thread_peaks(tS, scale.late)))
-                sums = softmax.exponentiate(tS, scale.late, tP)
+            due = softmax.sums_outgrow(sums, cute.size(tS) * 2.0**RESCALE_THRESHOLD)
+            if any_in_warp(due):
+                multiply_rows(tO, softmax.raise_maximum(thread_peaks(tS), scale.late, due))
+                sums = softmax.exponentiate(tS, scale.late, tP, thread_peaks(tS))
             softmax.add(sums)
 
         # The last P V. After the last tile the Q K' that goes with it reads stale SMEM, and nobody looks at it.
@@ -460,6 +461,18 @@ class Box(NamedTuple):
     batch: Int32
 
 
+class Rows(NamedTuple):
+    start: Int32
+    end: Int32
+
+    def has(self, row: Int32) -> Boolean:
+        return (self.start <= row) & (row < self.end)
+
+    def cut(self, first: Int32, count: int) -> Boolean:
+        """Whether they start or end among the `count` rows from `first`."""
+        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+
+
 class Span(NamedTuple):
     """Where a tile starts, in a sequence of `length` rows that begins at the tensor's row `start`."""
 
@@ -468,6 +481,11 @@ class Span(NamedTuple):
     batch: Int32
     length: Int32
     start: Int32 = 0
+    skip: Int32 = 0  # rows at the top of the tile that are not wanted
+
+    def wanted(self, at: Int32) -> Rows:
+        """The rows to load, counted from the tile's row `at`."""
+        return Rows(Int32(self.skip) - at, self.length - self.row - at)
 
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
@@ -490,10 +508,6 @@ def block_pairs(
     return pairs
 
 
-def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
-    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
-
-
 class RowMap(NamedTuple):
     """A tensor map with the height of its box."""
 
@@ -511,7 +525,7 @@ class RowMap(NamedTuple):
 
 
 class RowMaps(NamedTuple):
-    """Copies that stop at any row, so that what follows a sequence, NaN perhaps, is never read.
+    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
 
     A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
     accesses fault even for rows that it fills with zeros.
@@ -523,21 +537,21 @@ class RowMaps(NamedTuple):
 
     @cute.jit
     def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, count: Int32, barrier: cute.Pointer
+        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
     ) -> None:
-        """`count` rows from `source`, then zeros, into the tile from row `at`."""
+        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
         rows = cute.size(self.whole.rows)
-        if (count == rows) | (count == 0):
-            self.whole.copy(tile, at, source, column, count > 0, barrier)
+        if not wanted.cut(0, rows):
+            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
         else:
             for first in cutlass.range(0, rows, 8, unroll=1):
-                if (count <= first) | (count >= first + 8):
+                if not wanted.cut(first, 8):
                     below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, first < count, barrier)
+                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
                 else:
                     for row in cutlass.range(first, first + 8, unroll=1):
                         single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, row < count, barrier)
+                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
 
 
 def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
@@ -553,9 +567,9 @@ class SpanLoader(NamedTuple):
         return self.maps.whole.atom
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, count = tiles[None, None, channel.slot(use)], rows_left(where, 0, cute.size(tiles, mode=[0]))
+        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
         expect_tile(channel, use, tiles)
-        self.maps.copy(tile, 0, Box(where.start + where.row, where.head, where.batch), column, count, channel.full(use))
+        self.maps.copy(tile, 0, source, column, where.wanted(0), channel.full(use))
 
 
 def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
@@ -651,9 +665,14 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
+    return values.to(dtype)
+
+
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+HUGE = 2.0**27  # a smaller logit is rounded by 4 at most, which P has room for even in fp16
 
 
 class Scale(NamedTuple):
@@ -673,6 +692,26 @@ def split_scale(scale: Float32) -> Scale:
     is_early = (factor < 1e-30) | (factor > 2.0)
     early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
     return Scale(is_early, Float32(early), Float32(late))
+
+
+def logit_of(score: Float32, scale: Float32) -> Float32:
+    """Rounded, and never fused into what follows."""
+    return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)
+
+
+def is_huge(logit: Float32) -> Boolean:
+    return cute.math.absf(logit) >= HUGE
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
+    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -745,7 +784,7 @@ def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists:
     halves = cute.make_rmem_tensor((2, 4), target.element_type)
     for first in cutlass.range_constexpr(0, groups, 4):
         for i in cutlass.range_constexpr(min(4, groups - first)):
-            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+            halves[None, i].store(to_output(values[None, first + i].load() * factor, target.element_type))
         quad_transpose(cute.recast_tensor(halves, Uint32))
         group = first + quad_lane()
         if exists & (group < groups):
@@ -803,7 +842,10 @@ def quad_reduce(value: Float32, merge: Callable[[Float32, Float32], Float32]) ->
 
 
 class RowSoftmax(NamedTuple):
-    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores."""
+    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores.
+
+    A whole warp takes each branch, but only a row's own scores move its maximum, so its bits depend on no other row.
+    """
 
     maximum: cute.Tensor
     total: cute.Tensor  # this thread's share of the sum
@@ -812,20 +854,28 @@ class RowSoftmax(NamedTuple):
         self.maximum.fill(NO_MAXIMUM)
         self.total.fill(0.0)
 
-    def raise_maximum(self, peaks: list[Float32]) -> list[Float32]:
-        """Takes in the `thread_peaks` of a tile, and returns the factors for everything summed before it."""
+    def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
+        """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
         shrink = []
         for r in range(2):
-            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(peaks[r], cute.arch.fmax))
+            logit = Float32(cutlass.select_(due[r], logit_of(peaks[r], scale), -Float32.inf))
+            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(logit, cute.arch.fmax))
             shrink.append(exp2(self.maximum[r] - maximum))
             self.maximum[r], self.total[r] = maximum, self.total[r] * shrink[r]
         return shrink
 
-    def exponentiate(self, scores: cute.Tensor, scale: Float32, p: cute.Tensor) -> list[Float32]:
+    def sums_outgrow(self, sums: list[Float32], limit: float) -> list[Boolean]:
+        """NaN counts as too large. So does any sum under a huge maximum, which is right only with the peaks."""
+        return [~(sums[r] <= limit) | is_huge(self.maximum[r]) for r in range(2)]
+
+    def exponentiate(
+        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+    ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - self.maximum[r]))
+            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -841,16 +891,12 @@ def row_softmax() -> RowSoftmax:
     return RowSoftmax(cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
 
 
-def thread_peaks(scores: cute.Tensor, scale: Float32) -> list[Float32]:
-    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) * scale for r in range(2)]
+def thread_peaks(scores: cute.Tensor) -> list[Float32]:
+    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
 
 
-def sums_outgrow(sums: list[Float32], count: int, threshold: float) -> Boolean:
-    """Whether the `count` exponentials of a thread of this warp average more than 2^threshold.
-
-    NaN counts as more, or a row of NaN would hide an overflow in the thread's other row.
-    """
-    return ~cute.arch.vote_all_sync(sums[0] + sums[1] <= count * 2.0**threshold)
+def any_in_warp(due: list[Boolean]) -> Boolean:
+    return cute.arch.vote_any_sync(due[0] | due[1])
 
 
 def accumulator(columns: int) -> cute.Tensor:

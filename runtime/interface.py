@@ -44,6 +44,11 @@ class Mask(Record):
     right: int | None = None
     align: Literal["bottom_right", "top_left"] = "bottom_right"
 
+    @property
+    def open_side(self) -> int | None:
+        """How far the keys that any query sees go beyond the queries. The other side ends with the sequence."""
+        return self.left if self.align == "bottom_right" else self.right
+
 
 class Argument(NamedTuple):
     """One tensor of a kernel. codegen/model/arguments.py says what the fields mean."""

@@ -35,6 +35,7 @@ def render(program: Program) -> str:
         "tile_fields": words.tile_fields(plan),
         "tile_rows": "CLUSTER * TILE_Q" if plan.cluster > 1 else "TILE_Q",
         "mask": words.mask(a),
+        "among_seen": f".among(*self.{words.seen_keys(a)})" if a.has_unseen_keys else "",
         "scaling": words.scaling(a, program.arguments),
         "late_scale": "1.0" if a.adjusts_scores else "scale.late",  # what is left for the exponential's FMA
     }

@@ -62,6 +62,8 @@ def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_ro
         return Variable(name, "PageLoader", f"page_loader({tensor}, {page_rows}, mPageTable)")
     if plan.attention.ragged_keys:
         return Variable(name, "SpanLoader", f"span_loader({tensor}, {rows})")
+    if plan.attention.has_unseen_keys:
+        tensor = f"rows_between({tensor}, *work.{seen_keys(plan.attention)})"
     if plan.cluster > 1:
         return Variable(name, "PairLoader", f"pair_loader({tensor}, {rows})")
     return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
@@ -105,6 +107,10 @@ def mask(a: Attention) -> str:
     if a.mask.left is None:
         return "FullMask" if a.mask.right is None else "CausalMask"
     return "LeftMask" if a.mask.right is None else "WindowMask"
+
+
+def seen_keys(a: Attention) -> str:
+    return f"seq.mask().seen_from_{a.mask.align}()"
 
 
 def scaling(a: Attention, arguments: Iterable[Argument]) -> Variable:

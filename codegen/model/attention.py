@@ -48,6 +48,11 @@ class Attention:
         return self.mask.left is not None
 
     @property
+    def has_unseen_keys(self) -> bool:
+        """Whether a sequence can have keys that none of its rows sees: at the end away from the mask's corner."""
+        return (self.mask.left if self.mask.align == "bottom_right" else self.mask.right) is not None
+
+    @property
     def triangular(self) -> bool:
         """Whether later Q tiles see ever more keys, so that the order of tiles decides the balance."""
         return self.mask.left is None and self.mask.right is not None and not self.decode

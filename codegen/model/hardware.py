@@ -24,6 +24,7 @@ class Element:
 
     bytes: int
     dsl: str  # its name in `cutlass`
+    has_narrow_range: bool = False  # so that real values come close to its largest
 
     @property
     def mma_depth(self) -> int:
@@ -53,7 +54,7 @@ class Architecture:
     rates: Rates
 
 
-ELEMENTS: dict[DType, Element] = {"bf16": Element(2, "BFloat16"), "fp16": Element(2, "Float16")}
+ELEMENTS: dict[DType, Element] = {"bf16": Element(2, "BFloat16"), "fp16": Element(2, "Float16", has_narrow_range=True)}
 ARCHITECTURES: dict[Arch, Architecture] = {
     "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),
     "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28)),

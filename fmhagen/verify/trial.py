@@ -28,6 +28,7 @@ class Trial:
         self.device = next(iter(kernel.sm_counts))
         self.out_dtype = DTYPES[self.interface.arguments["out"].dtype]
         self.operands = ("q", "k") if self.interface.v_is_k else ("q", "k", "v")
+        self.split_counts = (1, 2) if self.interface.decode else (None,)  # each way in which rows can leave
         self.misses: list[str] = []
         self.checks = 0
         self.worst_error = 0.0

@@ -24,10 +24,8 @@ def splits_for(interface: Interface, sizes: Sizes, sm_count: int) -> int:
 
 
 def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
-    mask = interface.mask
-    # One side of the diagonal ends with the sequence whatever the mask says.
-    open_side = mask.left if mask.align == "bottom_right" else mask.right
-    return seq_k if open_side is None else min(seq_k, seq_q + open_side)
+    reach = interface.mask.open_side
+    return seq_k if reach is None else min(seq_k, seq_q + reach)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -100,7 +100,8 @@ class TorchAttention:
 
     def attend(self, results, q, k, v, scale):
         k, v = (self.spread_heads(tensor, q.shape[2]).float().transpose(1, 2) for tensor in (k, v))
-        scores = self.scores(q.float().transpose(1, 2) @ k.mT, self.hidden(q.shape[1], k.shape[2]), scale)
+        hidden = self.hidden(q.shape[1], k.shape[2])
+        scores, v = self.scores(q.float().transpose(1, 2) @ k.mT, hidden, scale), self.loaded(v, hidden)
         sinks = self.sinks().view(-1, 1).expand(scores.shape[:3])
         row_max = self.maximum(torch.cat([scores, torch.full_like(sinks, -math.inf).unsqueeze(3)], dim=3))
         weights = (scores - row_max.nan_to_num(neginf=0).unsqueeze(3)).exp()
@@ -108,6 +109,9 @@ class TorchAttention:
         shrink, sink_weight = ((logit - top.nan_to_num(neginf=0)).exp() for logit in (row_max, sinks))
         out = weights.to(q.dtype).float() @ v * shrink.unsqueeze(3)
         self.store(results, out, top, weights.sum(3) * shrink + sink_weight)
+
+    def loaded(self, v, hidden):
+        return v.masked_fill(hidden.all(0)[:, None], 0)
 
     def sinks(self):
         return self.given.get("sinks", torch.tensor([-math.inf]))
@@ -141,7 +145,11 @@ class TorchAttention:
         return scores.amax(3)
 
     def normalize(self, out, row_sum):
-        return out / row_sum.masked_fill(row_sum == 0, 1).unsqueeze(3)
+        return self.in_range(out / row_sum.masked_fill(row_sum == 0, 1).unsqueeze(3))
+
+    def in_range(self, out):
+        largest = torch.finfo(self.given["out"].dtype).max
+        return out.where(out.isinf(), out.clamp(-largest, largest))
 
     def store(self, given, out, row_max, row_sum):
         given["out"].copy_((self.normalize(out, row_sum) if self.interface.normalized else out).transpose(1, 2))

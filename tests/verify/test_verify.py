@@ -134,6 +134,32 @@ class RoundsTheMaximum(TorchAttention):
         return scores.amax(3) * (1 + 2**-23)
 
 
+class OverflowsFp16(TorchAttention):
+    def in_range(self, out):
+        return out * 1.0003
+
+
+class HidesInfinity(TorchAttention):
+    def in_range(self, out):
+        return out.nan_to_num().clamp(-65504, 65504)
+
+
+class DropsNan(TorchAttention):
+    def cap(self, scores):
+        return super().cap(scores).nan_to_num(self.interface.softcap)
+
+
+class SharesAMaximumInAWarp(TorchAttention):
+    def maximum(self, scores):
+        own = scores.amax(3)
+        return torch.cat([rows.amax(2, keepdim=True).minimum(rows + 4) for rows in own.split(16, 2)], 2)
+
+
+class LoadsUnseenKeys(TorchAttention):
+    def loaded(self, v, hidden):
+        return v
+
+
 class InterleavesHeads(TorchAttention):
     def spread_heads(self, tensor, heads):
         return tensor.repeat(1, 1, heads // tensor.shape[2], 1)
@@ -241,6 +267,13 @@ class Crashes(TorchAttention):
         (NeverRescales(), "growing_maximum", "steps of 100"),
         (MasksBeforeScaling(mask=CAUSAL), "scale", "scale 0.0"),
         (RoundsTheMaximum(), "scale_extreme", "scale 1e+30"),
+        (RoundsTheMaximum(), "huge_logits", "times 2^16"),
+        (OverflowsFp16(dtype="fp16"), "largest_values", "infinite at"),
+        (HidesInfinity(dtype="fp16"), "largest_values", "gave a finite output"),
+        (DropsNan(softcap=30.0), "nan_key", "NaN key"),
+        (SharesAMaximumInAWarp(mask=CAUSAL), "later_tokens", "changed the bits"),
+        (LoadsUnseenKeys(mask=Mask(left=99, right=0), **taking(*PAGED)), "unseen_keys", "NaN or infinite"),
+        (LoadsUnseenKeys(mask=WINDOW), "unseen_keys", "NaN or infinite"),
         (InterleavesHeads(), "grouped_heads", "heads 9/3"),
         (CombinesWrongly(**taking(decode=True)), "views", "num_splits 2: out has relative error"),
         (ReadsPastTheEnd(), "garbage_past_the_end", "NaN"),

@@ -23,6 +23,28 @@ class Box(NamedTuple):
     head: Int32
     batch: Int32
 
+    def among(self, first: Int32, end: Int32) -> "Box":
+        """The same place, in the tensor that `rows_between` cuts out."""
+        return self._replace(row=self.row - first)
+
+
+def rows_between(tensor: cute.Tensor, first: Int32, end: Int32) -> cute.Tensor:
+    batches, _, heads, columns = tensor.shape
+    layout = cute.make_layout((batches, end - first, heads, columns), stride=tensor.stride)
+    return cute.make_tensor(cute.domain_offset((0, first, 0, 0), tensor).iterator, layout)
+
+
+class Rows(NamedTuple):
+    start: Int32
+    end: Int32
+
+    def has(self, row: Int32) -> Boolean:
+        return (self.start <= row) & (row < self.end)
+
+    def cut(self, first: Int32, count: int) -> Boolean:
+        """Whether they start or end among the `count` rows from `first`."""
+        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+
 
 class Span(NamedTuple):
     """Where a tile starts, in a sequence of `length` rows that begins at the tensor's row `start`."""
@@ -32,6 +54,14 @@ class Span(NamedTuple):
     batch: Int32
     length: Int32
     start: Int32 = 0
+    skip: Int32 = 0  # rows at the top of the tile that are not wanted
+
+    def among(self, first: Int32, end: Int32) -> "Span":
+        return self._replace(length=end, skip=first - self.row)
+
+    def wanted(self, at: Int32) -> Rows:
+        """The rows to load, counted from the tile's row `at`."""
+        return Rows(Int32(self.skip) - at, self.length - self.row - at)
 
 
 def block_map(operation: cute.atom.CopyOp, tensor: cute.Tensor, rows: int, ctas: int = 1) -> cpasync.TmaInfo:
@@ -93,10 +123,6 @@ def pair_loader(tensor: cute.Tensor, rows: int) -> PairLoader:
     return PairLoader(*block_map(cpasync.CopyBulkTensorTileG2SMulticastOp(), rows_first(tensor), rows, ctas=2))
 
 
-def rows_left(where: Span, skipped: Int32, most: int) -> Int32:
-    return cutlass.max(cutlass.min(where.length - where.row - skipped, most), 0)
-
-
 class RowMap(NamedTuple):
     """A tensor map with the height of its box."""
 
@@ -114,7 +140,7 @@ class RowMap(NamedTuple):
 
 
 class RowMaps(NamedTuple):
-    """Copies that stop at any row, so that what follows a sequence, NaN perhaps, is never read.
+    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
 
     A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
     accesses fault even for rows that it fills with zeros.
@@ -126,21 +152,21 @@ class RowMaps(NamedTuple):
 
     @cute.jit
     def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, count: Int32, barrier: cute.Pointer
+        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
     ) -> None:
-        """`count` rows from `source`, then zeros, into the tile from row `at`."""
+        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
         rows = cute.size(self.whole.rows)
-        if (count == rows) | (count == 0):
-            self.whole.copy(tile, at, source, column, count > 0, barrier)
+        if not wanted.cut(0, rows):
+            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
         else:
             for first in cutlass.range(0, rows, 8, unroll=1):
-                if (count <= first) | (count >= first + 8):
+                if not wanted.cut(first, 8):
                     below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, first < count, barrier)
+                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
                 else:
                     for row in cutlass.range(first, first + 8, unroll=1):
                         single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, row < count, barrier)
+                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
 
 
 def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
@@ -156,9 +182,9 @@ class SpanLoader(NamedTuple):
         return self.maps.whole.atom
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, count = tiles[None, None, channel.slot(use)], rows_left(where, 0, cute.size(tiles, mode=[0]))
+        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
         expect_tile(channel, use, tiles)
-        self.maps.copy(tile, 0, Box(where.start + where.row, where.head, where.batch), column, count, channel.full(use))
+        self.maps.copy(tile, 0, source, column, where.wanted(0), channel.full(use))
 
 
 def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
@@ -185,7 +211,7 @@ class PageLoader(NamedTuple):
         page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
         expect_tile(channel, use, tiles)
         pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
-        if where.length - where.row >= pieces * rows:
+        if where.wanted(0).has(0) & where.wanted(0).has(pieces * rows - 1):
             # Narrow pieces go in a straight line, or this warp could not keep up with memory.
             for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
                 source = lane_box(offset, where.head, page, piece)
@@ -193,7 +219,7 @@ class PageLoader(NamedTuple):
         else:
             for index in cutlass.range(pieces, unroll=1):
                 source = lane_box(offset, where.head, page, index)
-                self.maps.copy(tile, rows * index, source, column, rows_left(where, rows * index, rows), full)
+                self.maps.copy(tile, rows * index, source, column, where.wanted(rows * index), full)
 
 
 def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Uint32
 
 from .order import choose
-from .scale import LOG2_E, NO_MAXIMUM, exp2
+from .scale import LOG2_E, NO_MAXIMUM, exp2, logit_of
 
 
 class Place(NamedTuple):
@@ -25,11 +25,41 @@ def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
 
 
+def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
+    return values.to(dtype)
+
+
+def halves_in_range(values: cute.TensorSSA) -> cute.TensorSSA:
+    """To fp16. P is rounded and its sum is not, so a mean of finite values can pass the largest: it stops there.
+
+    Saturating would hide an infinity, which rounding towards zero keeps. Of the two, the one farther from 0 is right.
+    """
+    floats, halves = (cute.make_rmem_tensor(values.shape, dtype) for dtype in (Float32, cutlass.Float16))
+    floats.store(values)
+    pairs = cute.recast_tensor(halves, Uint32)
+    for i in range(cute.size(pairs)):
+        nearest, inward = (
+            cute.arch.inline_ptx(
+                f"cvt.{rounding}.f16x2.f32 {{$w0}}, {{$r1}}, {{$r0}};",
+                write_only_types=[Uint32],
+                read_only_args=[floats[2 * i], floats[2 * i + 1]],
+                has_side_effects=False,
+            )
+            for rounding in ("rn.satfinite", "rz")
+        )
+        farther = "max.u16x2 {$w0}, {$r0}, {$r1};"
+        pairs[i] = cute.arch.inline_ptx(
+            farther, write_only_types=[Uint32], read_only_args=[nearest, inward], has_side_effects=False
+        )
+    return halves.load()
+
+
 def add_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32, Float32]:
     """A row's maximum and sum with one more logit, and the factor that brings its O to the new maximum."""
-    maximum = cute.arch.fmax(row_max, sink * LOG2_E)
+    logit = logit_of(sink, LOG2_E)
+    maximum = cute.arch.fmax(row_max, logit)
     shrink = exp2(row_max - maximum)
-    return maximum, row_sum * shrink + exp2(sink * LOG2_E - maximum), shrink
+    return maximum, row_sum * shrink + exp2(logit - maximum), shrink
 
 
 def row_at(tensor: cute.Tensor, place: Place) -> cute.Tensor:

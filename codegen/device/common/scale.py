@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Uint32
 
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 NO_MAXIMUM = -3.0e38  # finite, so that a row whose keys are all masked so far gives 0 and not NaN
+HUGE = 2.0**27  # a smaller logit is rounded by 4 at most, which P has room for even in fp16
 
 
 class Scale(NamedTuple):
@@ -28,6 +29,26 @@ def split_scale(scale: Float32) -> Scale:
     is_early = (factor < 1e-30) | (factor > 2.0)
     early, late = cutlass.select_(is_early, factor, 1.0), cutlass.select_(is_early, 1.0, factor)
     return Scale(is_early, Float32(early), Float32(late))
+
+
+def logit_of(score: Float32, scale: Float32) -> Float32:
+    """Rounded, and never fused into what follows."""
+    return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)
+
+
+def is_huge(logit: Float32) -> Boolean:
+    return cute.math.absf(logit) >= HUGE
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
+    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:

@@ -34,8 +34,8 @@ def score_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
 
 
 def score_min(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
-    return cute.where(x < y, x, y)
+    return cute.math.min(x, y, propagate_nan=True)
 
 
 def score_max(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
-    return cute.where(x > y, x, y)
+    return cute.math.max(x, y, propagate_nan=True)

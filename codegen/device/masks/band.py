@@ -82,6 +82,10 @@ class RightEdge:
     def rows_start(self, key: Int32) -> Int32:
         return cutlass.max(key - WINDOW_RIGHT - self.seq.diagonal(0), 0)
 
+    def seen_from_top_left(self) -> tuple[Int32, Int32]:
+        """The start and end of the keys that any row sees. The others, NaN perhaps, are never loaded."""
+        return Int32(0), cutlass.min(self.seq.seqlen_q + WINDOW_RIGHT, self.seq.seqlen_k)
+
 
 class CausalMask(RightEdge, FullMask):
     """A row sees no key more than WINDOW_RIGHT past its diagonal."""
@@ -108,6 +112,10 @@ class LeftMask(FullMask):
 
     def rows_end(self, key: Int32) -> Int32:
         return clamp(key + WINDOW_LEFT - self.seq.diagonal(0) + 1, 0, self.seq.seqlen_q)
+
+    def seen_from_bottom_right(self) -> tuple[Int32, Int32]:
+        """The start and end of the keys that any row sees. The others, NaN perhaps, are never loaded."""
+        return cutlass.max(self.seq.seqlen_k - self.seq.seqlen_q - WINDOW_LEFT, 0), self.seq.seqlen_k
 
 
 class WindowMask(RightEdge, LeftMask):

@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32, Uint64
 
 from ..common.order import clamp
+from ..common.rows import to_output
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -27,7 +28,8 @@ def counting_up(count: int) -> cute.TensorSSA:
 
 
 def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
-    return in_registers(cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32)), dtype)
+    products = cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32))
+    return in_registers(to_output(products, dtype), dtype)
 
 
 def bits_below(n: Int32) -> Uint32:
@@ -49,11 +51,11 @@ class ThreadRow(NamedTuple):
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
-    """Four chains, so that no instruction waits for the one before it."""
+    """Four chains, so that no instruction waits for the one before it. It keeps a NaN, which a polynomial would not."""
     peaks = [scores[i] for i in range(4)]
     for pair in range(2, cute.size(scores) // 2):
-        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1])
-    return cute.arch.fmax(cute.arch.fmax(*peaks[:3]), peaks[3])
+        peaks[pair % 4] = cute.arch.fmax(peaks[pair % 4], scores[2 * pair], scores[2 * pair + 1], nan=True)
+    return cute.arch.fmax(cute.arch.fmax(*peaks[:3], nan=True), peaks[3], nan=True)
 
 
 def row_total(values: cute.Tensor) -> Float32:
@@ -64,9 +66,9 @@ def row_total(values: cute.Tensor) -> Float32:
     return low + high
 
 
-def exponents(scores: cute.Tensor, scale: Float32, row_max: Float32) -> cute.TensorSSA:
-    factor, offset = (cute.full(scores.shape, value, Float32) for value in (scale, -row_max))
-    return cute.arch.fma_packed_f32x2(scores.load(), factor, offset)
+def exponents(scores: cute.Tensor, factor: Float32, offset: Float32) -> cute.TensorSSA:
+    factors, addends = (cute.full(scores.shape, value, Float32) for value in (factor, -offset))
+    return cute.arch.fma_packed_f32x2(scores.load(), factors, addends)
 
 
 def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:

@@ -8,10 +8,10 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import cpasync
 
 from ..common.loaders import Box, block_map, block_pairs
-from ..common.rows import aligned_piece
+from ..common.rows import aligned_piece, to_output
 from ..common.tma import rows_first
 from .softmax import quad_lane
-from .wgmma import a_operand, narrow, store_a
+from .wgmma import a_operand, store_a
 
 
 @cute.jit
@@ -21,7 +21,7 @@ def store_row(values: cute.Tensor, factor: Float32, target: cute.Tensor, exists:
     halves = cute.make_rmem_tensor((2, 4), target.element_type)
     for first in cutlass.range_constexpr(0, groups, 4):
         for i in cutlass.range_constexpr(min(4, groups - first)):
-            halves[None, i].store((values[None, first + i].load() * factor).to(target.element_type))
+            halves[None, i].store(to_output(values[None, first + i].load() * factor, target.element_type))
         quad_transpose(cute.recast_tensor(halves, Uint32))
         group = first + quad_lane()
         if exists & (group < groups):
@@ -57,7 +57,7 @@ class WarpStorer(NamedTuple):
         warp_in_team = cute.arch.warp_idx() & 3
         buffer, row = buffers[None, None, 4 * team + warp_in_team], where.row + 16 * warp_in_team
         halves = a_operand(buffer.element_type, cute.round_up(2 * cute.size(values), 16))
-        narrow(values, halves)
+        cute.make_tensor(halves.iterator, values.shape).store(to_output(values.load(), buffer.element_type))
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
         store_a(halves, buffer)

@@ -6,10 +6,11 @@ A thread holds two rows, 8 apart. Of every 8 columns it has two, and the other t
 from collections.abc import Callable
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from ..common.scale import NO_MAXIMUM, exp2
+from ..common.scale import NO_MAXIMUM, exp2, exponent_terms, is_huge, logit_of
 from .wgmma import narrow, warpgroup_thread
 
 
@@ -58,7 +59,10 @@ def quad_reduce(value: Float32, merge: Callable[[Float32, Float32], Float32]) ->
 
 
 class RowSoftmax(NamedTuple):
-    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores."""
+    """The running state of a thread's two rows, in base 2. A maximum may lag behind its row's scores.
+
+    A whole warp takes each branch, but only a row's own scores move its maximum, so its bits depend on no other row.
+    """
 
     maximum: cute.Tensor
     total: cute.Tensor  # this thread's share of the sum
@@ -67,20 +71,31 @@ class RowSoftmax(NamedTuple):
         self.maximum.fill(NO_MAXIMUM)
         self.total.fill(0.0)
 
-    def raise_maximum(self, peaks: list[Float32]) -> list[Float32]:
-        """Takes in the `thread_peaks` of a tile, and returns the factors for everything summed before it."""
+    def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
+        """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
         shrink = []
         for r in range(2):
-            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(peaks[r], cute.arch.fmax))
+            logit = Float32(cutlass.select_(due[r], logit_of(peaks[r], scale), -Float32.inf))
+            maximum = cute.arch.fmax(self.maximum[r], quad_reduce(logit, cute.arch.fmax))
             shrink.append(exp2(self.maximum[r] - maximum))
             self.maximum[r], self.total[r] = maximum, self.total[r] * shrink[r]
         return shrink
 
-    def exponentiate(self, scores: cute.Tensor, scale: Float32, p: cute.Tensor) -> list[Float32]:
+    def peaks_outgrow(self, peaks: list[Float32], scale: Float32, threshold: float) -> list[Boolean]:
+        return [logit_of(peaks[r], scale) - self.maximum[r] > threshold for r in range(2)]
+
+    def sums_outgrow(self, sums: list[Float32], limit: float) -> list[Boolean]:
+        """NaN counts as too large. So does any sum under a huge maximum, which is right only with the peaks."""
+        return [~(sums[r] <= limit) | is_huge(self.maximum[r]) for r in range(2)]
+
+    def exponentiate(
+        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+    ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - self.maximum[r]))
+            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -96,19 +111,9 @@ def row_softmax() -> RowSoftmax:
     return RowSoftmax(cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
 
 
-def thread_peaks(scores: cute.Tensor, scale: Float32) -> list[Float32]:
-    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) * scale for r in range(2)]
+def thread_peaks(scores: cute.Tensor) -> list[Float32]:
+    return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
 
 
-def peaks_outgrow(softmax: RowSoftmax, peaks: list[Float32], threshold: float) -> Boolean:
-    """Whether a score of this warp passes its row's maximum by more than `threshold`."""
-    excess = cute.arch.fmax(peaks[0] - softmax.maximum[0], peaks[1] - softmax.maximum[1])
-    return cute.arch.vote_any_sync(excess > threshold)
-
-
-def sums_outgrow(sums: list[Float32], count: int, threshold: float) -> Boolean:
-    """Whether the `count` exponentials of a thread of this warp average more than 2^threshold.
-
-    NaN counts as more, or a row of NaN would hide an overflow in the thread's other row.
-    """
-    return ~cute.arch.vote_all_sync(sums[0] + sums[1] <= count * 2.0**threshold)
+def any_in_warp(due: list[Boolean]) -> Boolean:
+    return cute.arch.vote_any_sync(due[0] | due[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fmhagen.runtime.interface import Interface
-from fmhagen.verify.cases import calls, sequences, shapes, values, views
+from fmhagen.verify.cases import calls, sequences, shapes, unseen, values, views
 from fmhagen.verify.trial import Trial
 
 
@@ -19,6 +19,10 @@ class Case:
 
 def _has_lengths(interface: Interface) -> bool:
     return interface.varlen or interface.cache != "dense"
+
+
+def _rounds_to_fp16(interface: Interface) -> bool:
+    return interface.arguments["out"].dtype == "fp16" and not interface.v_is_k
 
 
 def _can_merge(interface: Interface) -> bool:
@@ -43,8 +47,13 @@ CASES = {
         Case(values.growing_maximum),
         Case(values.scale),
         Case(values.scale_extreme, lambda interface: interface.score is None),  # which may overflow by itself
+        Case(values.huge_logits, lambda interface: interface.score is None),  # which fp32 would drown
+        Case(values.largest_values, _rounds_to_fp16),
+        Case(values.nan_key),
         Case(values.softcap, lambda interface: interface.softcap is not None),
         Case(values.sinks, lambda interface: "sinks" in interface.tensors),
+        Case(unseen.later_tokens, lambda interface: interface.mask.right is not None),
+        Case(unseen.unseen_keys, lambda interface: interface.mask.open_side is not None),
         Case(views.garbage_past_the_end),
         Case(views.views),
         Case(views.unaddressable_views),

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.verify.inputs import Inputs, integers
-from fmhagen.verify.reference import positions
+from fmhagen.verify.reference import attention, positions
 from fmhagen.verify.trial import Trial
 
 
@@ -62,6 +63,46 @@ def scale_extreme(trial: Trial) -> None:
     inputs = _exact(trial.inputs(150, 333))
     for value in (1e30, -1e30):
         trial.check(inputs, scale=value)
+
+
+def huge_logits(trial: Trial) -> None:
+    """Logits from 1e6 up under an ordinary scale, where the rounding of a maximum is worth many powers of two."""
+    wide = torch.finfo(DTYPES[trial.interface.dtype]).max > 2**60
+    for power in (10, 11, 12, 13, *(16, 24, 50) * wide):
+        inputs = _exact(trial.inputs(150, 3 * trial.interface.tile_kv + 77, heads=(4, 2)))
+        for tensor in (inputs.q, inputs.k):
+            tensor.mul_(2.0**power)
+        if "sinks" in inputs.others:
+            inputs.others["sinks"].mul_(4.0**power / 2)
+        for value in (None, 1.3):
+            trial.check(inputs, f"Q and K times 2^{power}", scale=value)
+
+
+def largest_values(trial: Trial) -> None:
+    """A mean of fp16's largest value can round past it. A true infinity must still show."""
+    q, _, v = inputs = _with_sinks(trial.inputs(300, 300), -math.inf)
+    q.mul_(3)
+    v.fill_(torch.finfo(v.dtype).max)[..., ::2].neg_()
+    trial.check(inputs)
+    v[..., :2] *= 2
+    for splits in trial.split_counts:
+        out = trial.call(trial.lay_out(inputs), num_splits=splits)[0]
+        trial.require(not out[..., :2].isfinite().any(), f"{inputs}: an infinite V gave a finite output")
+
+
+def nan_key(trial: Trial) -> None:
+    """Each sequence has one NaN in K, at a place of its own. Every row that sees it is NaN, whatever the score does."""
+    count, batch = 2 * trial.interface.tile_kv, 12
+    inputs = trial.inputs(count, count, batch, heads=(1, 1))
+    sequences = torch.arange(batch, device=trial.device)
+    inputs.k[sequences, sequences * 21 % count, 0, -1] = math.nan
+    wanted = attention(inputs, trial.interface, 1.0)[1].isnan()
+    for splits in trial.split_counts:
+        out, *statistics = trial.call(trial.lay_out(inputs), num_splits=splits)
+        shown = out.isnan().all(3).mT[wanted].all()
+        exact = all(torch.equal(each.isnan(), wanted) for each in statistics[-1:])
+        trial.require(bool(shown) and exact, f"{inputs}: the rows that see a NaN key are not those that are NaN")
+        trial.check_guards(str(inputs))
 
 
 def softcap(trial: Trial) -> None:
