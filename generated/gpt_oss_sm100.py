@@ -44,7 +44,7 @@ SMEM bytes: 182272 used of 232448
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -606,7 +606,7 @@ class Box(NamedTuple):
     head: Int32
     batch: Int32
 
-    def among(self, first: Int32, end: Int32) -> "Box":
+    def among(self, first: Int32, end: Int32) -> Self:
         """The same place, in the tensor that `rows_between` cuts out."""
         return self._replace(row=self.row - first)
 

@@ -68,6 +68,9 @@ class Argument(NamedTuple):
     def caller_dims(self) -> tuple[int | str, ...]:
         return self.dims[self.packed :]
 
+    def key(self, name: str) -> str:
+        return member_key(self.group, member_of(name)) if self.group else name
+
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         """As the caller has it."""
         return tuple(_extent(dim, sizes) for dim in self.caller_dims)
@@ -144,10 +147,7 @@ class Interface(Record):
     @functools.cached_property
     def keys(self) -> dict[str, str]:
         """Each argument as its caller writes it, which is how a call's tensors are keyed."""
-        return {
-            name: member_key(argument.group, member_of(name)) if argument.group else name
-            for name, argument in self.arguments.items()
-        }
+        return {name: argument.key(name) for name, argument in self.arguments.items()}
 
     @functools.cached_property
     def dims(self) -> frozenset[int | str]:

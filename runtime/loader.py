@@ -16,6 +16,7 @@ from fmhagen.runtime.store.bundle import Bundle, bundle_in_use
 from fmhagen.runtime.store.cache import cached_library
 from fmhagen.runtime.store.target import Emulator, Target
 
+_OLDEST_CUDA = (12, 8)  # a library calls torch's cudart, and with an older one a missing symbol ends the process
 _SUPPORTED = f"fmhagen's kernels run on {' and on '.join(each.cards for each in ARCHITECTURES.values())}"
 
 
@@ -42,6 +43,14 @@ def arch_of(device: torch.device) -> str:
         return arch
     place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
     raise ValueError(f"q is on {place}, and {_SUPPORTED}")
+
+
+def named_arch() -> str | None:
+    """The architecture that meta tensors stand for."""
+    arch = os.environ.get("FMHAGEN_ARCH") or None
+    if arch and arch not in ARCHITECTURES:
+        raise KernelError(f"FMHAGEN_ARCH is {arch!r}, and must be {' or '.join(ARCHITECTURES)}")
+    return arch
 
 
 def open_library(library: Path, function: str = "kernel") -> Callable[..., None]:
@@ -89,6 +98,11 @@ def suitable_gpus(target: Target) -> dict[torch.device, int]:
         remedy = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build"
         raise KernelError(
             f"running {target} needs a GPU, and {cause}: {remedy}. `fmhagen build` and `fmhagen compile` need no GPU"
+        )
+    if (cuda := torch.version.cuda) and tuple(map(int, cuda.split(".")[:2])) < _OLDEST_CUDA:
+        raise KernelError(
+            f"torch {torch.__version__} was built for CUDA {cuda}, and fmhagen's kernels need "
+            f"{'.'.join(map(str, _OLDEST_CUDA))} or later: install a newer build of torch"
         )
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     suitable = {

@@ -55,6 +55,7 @@ def shared_folder(tmp_path_factory):
 def _own_environment(request, monkeypatch, shared_folder):
     """No test touches the user's cache, and only GPU tests see the user's bundle."""
     monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(shared_folder / "cache"))
+    monkeypatch.delenv("FMHAGEN_ARCH", raising=False)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("FMHAGEN_BUNDLE", raising=False)
 

@@ -51,7 +51,8 @@ Number = BeforeValidator(_no_bool)
 Size = Annotated[int, Field(ge=1, le=4096), Number]
 Columns = Annotated[int, Field(ge=8, le=4096, multiple_of=8), Number]  # TMA's strides are multiples of 16 bytes
 Offset = Annotated[int, Field(ge=0, le=4096), Number]
-Distance = Annotated[int, Field(ge=0, le=1 << 30), Number]  # so that positions stay within 32 bits
+FARTHEST = 1 << 30  # so that positions stay within 32 bits
+Distance = Annotated[int, Field(ge=0, le=FARTHEST), Number]
 ParameterName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,23}$")]
 
 

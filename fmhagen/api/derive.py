@@ -1,20 +1,26 @@
 """From the arguments of a call to the spec of the kernel that serves it."""
 
+import contextlib
 import hashlib
 import math
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 import yaml
 from torch import Tensor
 
-from fmhagen.codegen.model.hardware import ELEMENTS
+from fmhagen.codegen.check import try_plan
+from fmhagen.codegen.model.arguments import forward_arguments
+from fmhagen.codegen.model.attention import read_attention
+from fmhagen.codegen.model.hardware import ARCHITECTURES, ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
-from fmhagen.runtime.call.checks import check_dense, check_group
+from fmhagen.codegen.spec.errors import SpecError
+from fmhagen.codegen.spec.schema import FARTHEST, Spec
+from fmhagen.runtime.call.checks import check_dense, check_group, is_whole
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
-from fmhagen.runtime.interface import members_of
+from fmhagen.runtime.interface import Argument, members_of
 
 Window = int | Sequence[int | None] | None
 
@@ -57,7 +63,8 @@ class Traits(NamedTuple):
     lse: bool
 
 
-def traits_of(given: Tensors, options: Options) -> Traits:
+def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Traits:
+    """Without `by_address`, for tensors that have none, V is taken to be apart from K."""
     for name, value, kind in (("softcap", options.softcap, numbers.Real), ("score", options.score, str)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
             raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
@@ -72,18 +79,18 @@ def traits_of(given: Tensors, options: Options) -> Traits:
         return Traits(
             device=q.device,
             dtype=q.dtype,
-            head_dim_qk=q.shape[-1],
-            head_dim_v=v.shape[-1],
-            v_is_k=v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
+            head_dim_qk=int(q.shape[-1]),
+            head_dim_v=int(v.shape[-1]),
+            v_is_k=by_address and v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
             band=(options.left, options.right),
             align=options.align,
-            softcap=options.softcap,
+            softcap=options.softcap or None,
             sink="sinks" in given,
             score=options.score,
             parameters=members_of("parameters", given),
             varlen=varlen,
             padded="seqlens_k" in given,
-            page_size=k.shape[1] if "page_table" in given else None,
+            page_size=int(k.shape[1]) if "page_table" in given else None,
             decode=decode,
             lse=options.return_lse,
         )
@@ -99,9 +106,9 @@ def band_of(causal: bool, window: Window) -> tuple[int | None, int | None]:
     if isinstance(window, tuple | list) and len(window) == 2:
         left, right = window
         if _is_distance(left) and _is_distance(right):
-            return left, 0 if causal else right
-    elif isinstance(window, int) and _is_distance(window) and window > 0:
-        return window - 1, 0 if causal else window - 1
+            return _limit(left), 0 if causal else _limit(right)
+    elif is_whole(window) and (size := int(cast(int, window))) > 0:
+        return _limit(size - 1), 0 if causal else _limit(size - 1)
     raise ValueError(
         f"window is {window!r}, and must be a size of 1 or more, "
         "or (left, right) where each is 0 or more, or None for no limit"
@@ -122,6 +129,31 @@ def document_of(traits: Traits, arch: str) -> Document:
     }
     words = [f"hd{traits.head_dim_qk}", values["dtype"], *(word for word, used in features.items() if used)]
     return parse_document(text, f"{'_'.join(words)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.yaml")
+
+
+def arguments_of(given: Tensors, options: Options) -> dict[str, Argument]:
+    """The declarations of a call's tensors, which are the same for any mask, architecture and kernel."""
+    traits = traits_of(given, options._replace(left=None, right=None, decode=False), by_address=False)
+    document = document_of(traits, next(iter(ARCHITECTURES)))
+    attention = read_attention(Spec.model_validate(document.values))
+    return {
+        each.name: Argument(each.role, each.dtype, each.dims, each.access, each.group)
+        for each in forward_arguments(attention)
+    }
+
+
+@contextlib.contextmanager
+def explained(traits: Traits, arch: str) -> Iterator[None]:
+    """Adds the cause to the refusal of a spec that V being K would mend."""
+    try:
+        yield
+    except SpecError as error:
+        if traits.v_is_k or not try_plan(_values(traits._replace(v_is_k=True), arch)):
+            raise
+        raise SpecError(
+            f"{error}\nAt these head dims v must be the view k[..., :{traits.head_dim_v}]. A compiled function may "
+            "copy its arguments apart, so pass it k alone, and slice v inside it."
+        ) from None
 
 
 def _values(traits: Traits, arch: str) -> dict[str, Any]:
@@ -174,11 +206,16 @@ def _page_rows(page_size: int) -> int:
 def _is_front_of(v: Tensor, k: Tensor) -> bool:
     """Empty and meta tensors have no address to go by."""
     same_start = v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
-    return same_start and v.stride() == k.stride()
+    return same_start and v.stride() == k.stride() and v.shape[-1] <= k.shape[-1]
 
 
 def _is_distance(value: object) -> bool:
-    return value is None or (isinstance(value, int) and not isinstance(value, bool) and value >= 0)
+    return value is None or (is_whole(value) and cast(int, value) >= 0)
+
+
+def _limit(distance: int | None) -> int | None:
+    """Callers write a huge number for no limit."""
+    return None if distance is None or distance > FARTHEST else int(distance)
 
 
 def _name_the_fault(given: Tensors) -> None:

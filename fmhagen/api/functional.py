@@ -1,28 +1,18 @@
 """Attention with no spec to write: each call derives one from its arguments and its GPU."""
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import Options, Traits, Window, band_of, document_of, traits_of
+from fmhagen.api.derive import Options, Window, band_of, document_of, explained, traits_of
+from fmhagen.api.kernels import CALLS, default_arch, prepare
 from fmhagen.codegen.check import plan_document
-from fmhagen.codegen.model.arguments import SPEC_KEYS
-from fmhagen.loading import serving
 from fmhagen.runtime import loader
-from fmhagen.runtime.call import checks, ops
-from fmhagen.runtime.call.kernel import Kernel
-from fmhagen.runtime.call.memo import Memo
-from fmhagen.runtime.call.tensors import Tensors, gather
+from fmhagen.runtime.call import ops, route
+from fmhagen.runtime.call.tensors import gather
 from fmhagen.runtime.hardware import ARCHITECTURES
-from fmhagen.runtime.store.target import Target
-
-Call = Callable[[Tensors, float | None], Any]  # takes the tensors and the scale
-CALLS: Memo[Call] = Memo()
-_KERNELS: dict[Traits, Kernel] = {}
 
 
 def attention(
@@ -65,7 +55,7 @@ def attention(
         page_table=page_table,
     )
     options = Options(*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
-    if not ops.is_traced(q):
+    if route.is_direct(given):
         return CALLS.recall(prepare, given, options)(given, scale)
     out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **options._asdict())
     return (out, lse) if return_lse else out
@@ -74,7 +64,8 @@ def attention(
 def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **options: Any) -> str:
     """The YAML text of the spec that `attention(q, k, v, **options)` uses.
 
-    The tensors may be on any device, `meta` included. `arch` defaults to that of q's GPU, or else of the current GPU.
+    The tensors may be on any device, `meta` included. `arch` defaults to that of q's GPU, or else to
+    FMHAGEN_ARCH, or else to that of the current GPU.
     """
     if unknown := options.keys() - (attention.__kwdefaults__ or {}).keys():
         raise TypeError(f"spec_for() got an unexpected keyword argument {min(unknown)!r}")
@@ -83,65 +74,11 @@ def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **opti
     band = band_of(options.pop("causal", False), options.pop("window", None))
     settings = Options(*band, **{name: options.pop(name) for name in Options._fields if name in options})
     traits = traits_of(gather(q=q, k=k, v=v, **options | {"scale": None}), settings)
-    if arch is None and not torch.cuda.is_available():
+    arch = arch or (loader.arch_of(q.device) if q.is_cuda else default_arch())
+    if arch is None:
         choices = " or ".join(f"arch={name!r}" for name in ARCHITECTURES)
         raise ValueError(f"there is no GPU to take the architecture from: pass {choices}")
-    document = document_of(traits, arch or loader.arch_of(q.device if q.is_cuda else torch.device("cuda")))
-    plan_document(document)
+    document = document_of(traits, arch)
+    with explained(traits, arch):
+        plan_document(document)
     return document.text
-
-
-def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Call:
-    """Check a call, and find its kernel."""
-    traits = traits_of(given, options)
-    kernel = _KERNELS.get(traits)
-    if kernel is None:
-        kernel = _KERNELS[traits] = _load(traits, given)
-    recipe = kernel.recipe(given, (options.return_lse, options.num_splits))
-    return functools.partial(kernel.run, recipe.heads_first() if heads_first else recipe)
-
-
-def forget_kernels() -> None:
-    """The next call of each kind loads its kernel, as in a new process."""
-    _KERNELS.clear()
-    CALLS.clear()
-
-
-def _load(traits: Traits, given: Tensors) -> Kernel:
-    document = document_of(traits, loader.arch_of(traits.device))
-    with serving.PARSING:
-        module = serving.module_of(document)
-    checks.check_tensors(module.interface, given, SPEC_KEYS)  # a wrong call is not worth a compilation
-    serving.record(document.path, document.text)
-    return replace(loader.load_target(Target(module), spec=document.text), spec_keys=SPEC_KEYS)
-
-
-@torch.library.custom_op("fmhagen::attend", mutates_args=())
-def _attend_op(
-    tensors: list[Tensor],
-    keys: str,
-    *,
-    scale: float | None = None,
-    left: int | None = None,
-    right: int | None = None,
-    align: str = "bottom_right",
-    softcap: float | None = None,
-    score: str | None = None,
-    decode: bool | None = None,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
-    given = ops.by_key(tensors, keys)
-    options = Options(left, right, align, softcap, score, decode, num_splits, return_lse)
-    results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
-    return results
-
-
-@_attend_op.register_fake
-def _(tensors: list[Tensor], keys: str, *, return_lse: bool = False, **options: Any) -> Any:
-    """No spec is derived here, as that would fix sizes which the graph leaves open."""
-    given = ops.by_key(tensors, keys)
-    q, (*batch, seq, heads, _) = given["q"], given["q"].shape
-    lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * return_lse
-    return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fmhagen.runtime.call import ops
 from fmhagen.runtime.call.tensors import Tensors, gather
+from fmhagen.runtime.call.traceable import loaded
 
 _OPTIONAL = ("sinks", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
 _TAIL = ", ".join(f"Tensor? {name}=None" for name in _OPTIONAL)
@@ -28,7 +29,7 @@ def _attention(*arguments: Any, **options: Any) -> list[Tensor]:
 
 def _kernel(*arguments: Any, **options: Any) -> list[Tensor]:
     key, settings = arguments[5], {"scale": None, "return_lse": False, "num_splits": None} | options
-    count = 1 + bool(settings["return_lse"]) if ops.loaded(key).interface.normalized else 3
+    count = 1 + bool(settings["return_lse"]) if loaded(key).interface.normalized else 3
     results = ops.call_op(torch.ops.fmhagen.launch, _given(*arguments[:5], *arguments[6:]), key=key, **settings)
     return list(results[:count])
 

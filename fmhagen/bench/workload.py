@@ -68,8 +68,7 @@ class Workload:
     @property
     def cache_bytes(self) -> int:
         """Of a decode step: the keys and values that the one query sees."""
-        interface, mask = self.interface, self.interface.mask
-        reach = mask.left if mask.align == "bottom_right" else mask.right
+        interface, reach = self.interface, self.interface.mask.open_side
         keys = sum(length if reach is None else min(length, reach + 1) for length in self.lengths)
         return 2 * keys * self.heads_kv * (interface.head_dim_qk + (0 if interface.v_is_k else interface.head_dim_v))
 

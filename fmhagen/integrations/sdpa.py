@@ -1,14 +1,14 @@
 """`attention` under the signature and conventions of torch.nn.functional.scaled_dot_product_attention."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
 from fmhagen.api.derive import Options, band_of
-from fmhagen.api.functional import CALLS, Call, attention, prepare
-from fmhagen.runtime.call import checks, ops
+from fmhagen.api.functional import attention
+from fmhagen.api.kernels import CALLS, Call, prepare
+from fmhagen.runtime.call import checks, route, tensors
 from fmhagen.runtime.call.tensors import Tensors
 
 
@@ -36,7 +36,9 @@ def scaled_dot_product_attention(
         raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
     q, k, v = autocast(query, key, value)
     given = {"q": q, "k": k, "v": v}
-    if ops.is_traced(query):
+    if scale is not None and isinstance(scale, Tensor) and not scale.is_cpu:
+        scale = scale.cpu()
+    if not route.is_direct(given):
         return _through_views(is_causal, enable_gqa, given, scale)
     out: Tensor = CALLS.recall(_prepare, given, (is_causal, enable_gqa))(given, scale)
     return out
@@ -47,14 +49,27 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not torch.is_autocast_enabled("cuda"):
         return q, k, v
     dtype = torch.get_autocast_dtype("cuda")
-    return q.to(dtype), k.to(dtype), v.to(dtype)
+    q, k, v = (each.to(dtype) if _is_autocast(each) else each for each in (q, k, v))
+    return q, k, v
+
+
+def _is_autocast(tensor: object) -> bool:
+    """As in torch, float64 and integers stay as they are."""
+    return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
 def _prepare(given: Tensors, options: tuple[bool, bool]) -> Call:
     """A tensor and its transpose have one address, so later calls of the kind need no views, unless they broadcast."""
     causal, grouped = options
+    reaches = tensors.reaches_of(given)  # torch's own error for a view of freed memory names no cause
+
+    def with_views(given: Tensors, scale: float | None) -> Tensor:
+        tensors.check_memory(given, reaches)
+        return _through_views(causal, grouped, given, scale)
+
     if _broadcasts(given["q"], given["k"], given["v"], grouped):
-        return functools.partial(_through_views, causal, grouped)
+        return with_views
+    tensors.check_memory(given, reaches)
     views = {name: tensor.transpose(1, 2) for name, tensor in given.items()}
     return prepare(views, Options(*band_of(causal, None), align="top_left"), heads_first=True)
 
@@ -65,6 +80,8 @@ def _through_views(causal: bool, grouped: bool, given: Tensors, scale: float | N
         return _heads_first(query, key, value, causal, scale)
     leading = _broadcast_shape(query, key, value, grouped)
     q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
+    if k.shape[1] != v.shape[1]:
+        k, v = _with_common_heads(q.shape[1], k, v)
     return _heads_first(q, k, v, causal, scale).reshape(*leading, query.shape[-2], value.shape[-1])
 
 
@@ -100,3 +117,13 @@ def _with_four_dims(tensor: Tensor, leading: tuple[int, ...], grouped: bool) -> 
     heads = tensor.shape[-3] if grouped else math.prod(leading[-1:])
     inner = (heads, *tensor.shape[-2:])
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _with_common_heads(heads_q: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Torch groups the query's heads over the key's and over the value's separately."""
+    heads_k, heads_v = k.shape[1], v.shape[1]
+    if not heads_k or not heads_v or heads_q % heads_k or heads_q % heads_v:
+        raise ValueError(f"query has {heads_q} heads, which key's {heads_k} and value's {heads_v} must both divide")
+    heads = math.lcm(int(heads_k), int(heads_v))
+    k, v = (each.unsqueeze(2).expand(-1, -1, heads // each.shape[1], -1, -1).flatten(1, 2) for each in (k, v))
+    return k, v

@@ -1,5 +1,6 @@
 """What a kernel asks of its arguments. Nothing here reads a tensor's values, so nothing waits for the GPU."""
 
+import numbers
 from collections.abc import Mapping
 
 import torch
@@ -15,7 +16,7 @@ _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> Sizes:
     """Holds each tensor to its declaration. `spec_keys` say what a spec needs for a tensor that this one lacks."""
-    declared = _declared(interface, given, spec_keys)
+    declared = declarations(interface, given, spec_keys)
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}  # the tensor that first had each dimension
     for key, argument in declared.items():
@@ -40,7 +41,7 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
         return
     if not interface.decode:
         raise ValueError("num_splits needs a spec with `decode: true`")
-    if type(num_splits) is not int or not 1 <= num_splits <= MAX_SPLITS:
+    if not is_whole(num_splits) or not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits!r}, and must be None or a whole number from 1 to {MAX_SPLITS}")
 
 
@@ -56,15 +57,23 @@ def check_group(name: str, group: object) -> None:
         raise TypeError(f"{name} must be a dict of tensors by name, not {type(group).__name__}") from None
 
 
+def is_whole(value: object) -> bool:
+    return isinstance(value, int | numbers.Integral) and not isinstance(value, bool)
+
+
 def checked_scale(scale: float) -> float:
-    if type(scale) is not float and (isinstance(scale, torch.Tensor) or not hasattr(scale, "__float__")):
-        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    if type(scale) is not float:
+        if isinstance(scale, torch.Tensor) and (scale.dim() or scale.requires_grad or not scale.is_cpu):
+            raise TypeError("scale must be a number, or a CPU tensor with no dimensions and no gradient")
+        if not hasattr(scale, "__float__"):
+            raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+        scale = float(scale)
     if not abs(scale) <= _LARGEST_FLOAT32:
         raise ValueError(f"scale is {scale}, and must be finite in fp32")
-    return float(scale)
+    return scale
 
 
-def _declared(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> dict[str, Argument]:
+def declarations(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> dict[str, Argument]:
     """The declaration of each tensor given: the inputs, a v that is k, and out."""
     arguments = interface.arguments
     declared = {interface.keys[name]: arguments[name] for name in interface.inputs}

@@ -12,7 +12,7 @@ from fmhagen.runtime.call.allocation import Allocate, allocator_on
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.memo import Memo
 from fmhagen.runtime.call.recipe import Recipe, recipe_for
-from fmhagen.runtime.call.tensors import Tensors, check_apart, gather
+from fmhagen.runtime.call.tensors import Tensors, check_apart, check_memory, gather
 from fmhagen.runtime.interface import Interface
 from fmhagen.runtime.partial import Partial
 
@@ -58,19 +58,21 @@ class Kernel:
         """Check a call. `options` are return_lse and num_splits."""
         checks.check_dense("q", given.get("q"))
         device = given["q"].device
-        if device not in self.sm_counts:
+        if device not in self.sm_counts and device.type != "meta":
             raise ValueError(f"q is on {device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
         sizes = checks.check_tensors(self.interface, given, self.spec_keys)
         checks.check_options(self.interface, *options)
-        return recipe_for(self.interface, given, sizes, self.sm_counts[device], *options)
+        return recipe_for(self.interface, given, sizes, self.sm_counts.get(device, 0), *options)
 
     def run(self, recipe: Recipe, given: Tensors, scale: float | None) -> Result:
         """Make a call of the kind that `recipe` was checked for. Every call pays for each line here."""
         scale = recipe.scale if scale is None else checks.checked_scale(scale)
+        check_memory(given, recipe.reaches)
         inputs, allocate = recipe.inputs(given), self.allocator(recipe.device)
         written: list[Any] = [each and allocate(*each) for each in recipe.allocations]
         if "out" in given:
             written[0] = given["out"]
+            torch.autograd.graph.increment_version(written[0])  # autograd may have saved what it held
         if recipe.layouts is None:
             _fill_without_keys(written, self.interface.statistics, given.get("sinks"))
         else:
@@ -88,6 +90,11 @@ class Kernel:
     def limited_to(self, sm_count: int) -> Self:
         """The same kernel on at most `sm_count` CTAs, so that small inputs give each CTA many tiles."""
         return replace(self, sm_counts={device: min(count, sm_count) for device, count in self.sm_counts.items()})
+
+
+def meta_kernel(name: str, interface: Interface) -> Kernel:
+    """One with no library, which checks a call on meta tensors and gives its results' shapes."""
+    return Kernel(name, interface, launch=lambda *_: None, sm_counts={torch.device("meta"): 0})
 
 
 def _with_copies(inputs: Sequence[torch.Tensor], copies: Iterable[tuple[int, Layout]]) -> list[torch.Tensor]:

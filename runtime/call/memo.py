@@ -5,7 +5,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from fmhagen.runtime.call.tensors import TMA_ALIGNMENT, Tensors
+from fmhagen.runtime.call.tensors import TMA_ALIGNMENT as _ALIGNMENT
+from fmhagen.runtime.call.tensors import Tensors
 
 T = TypeVar("T")
 Options = TypeVar("Options", bound=tuple[Any, ...])
@@ -28,7 +29,7 @@ class Memo(Generic[T]):
                 torch.is_grad_enabled(),
                 "v" not in given or given["v"].data_ptr() == given["k"].data_ptr(),  # whether v may be k
                 *[
-                    (key, t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % TMA_ALIGNMENT)
+                    (key, type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % _ALIGNMENT)
                     for key, t in given.items()
                 ],
             )
@@ -39,7 +40,7 @@ class Memo(Generic[T]):
             known = work_out(given, options)
             if len(self._known) >= _MOST_KINDS:
                 self.clear()
-            if kind is not None:
+            if kind is not None and not given["q"].is_meta:  # whose addresses tell nothing
                 self._known[kind] = known
         return known
 

@@ -36,10 +36,11 @@ class Recipe:
     device: torch.device
     sm_count: int
     scale: float  # the default
+    reaches: tuple[tensors.Reach, ...]
     inputs: Callable[[tensors.Tensors], Sequence[torch.Tensor]]  # picks the kernel's from those passed, in its order
     copies: tuple[tuple[int, Layout], ...]  # the inputs that the kernel cannot read in place, by their position
     allocations: tuple[Allocation | None, ...]  # outputs, then scratch; None for one that is passed, or never touched
-    layouts: bytes | None  # None where there is nothing to launch, as TMA cannot describe an empty tensor
+    layouts: bytes | None  # None where there is nothing to launch: on meta, or as TMA cannot describe an empty tensor
     returned: int  # how many tensors: out, out and lse, or those of a Partial
 
     def heads_first(self) -> Self:
@@ -53,9 +54,10 @@ def recipe_for(
 ) -> Recipe:
     """`given` has passed the checks, which found its `sizes`."""
     keys = [interface.keys[name] for name in interface.inputs]
-    launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys)
+    reaches = tensors.reaches_of(given)
+    launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys) and not given["q"].is_meta
     if interface.decode and launches:
-        sizes = {**sizes, "splits": num_splits or splits_for(interface, sizes, sm_count)}
+        sizes = {**sizes, "splits": int(num_splits or splits_for(interface, sizes, sm_count))}
 
     layouts: list[Layout] = []
     copies: dict[int, Layout] = {}
@@ -76,6 +78,7 @@ def recipe_for(
         device=given["q"].device,
         sm_count=sm_count,
         scale=interface.head_dim_qk**-0.5,
+        reaches=reaches,
         inputs=operator.itemgetter(*keys),
         copies=tuple(copies.items()),
         allocations=tuple(allocations),

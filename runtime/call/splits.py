@@ -11,16 +11,18 @@ _HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of h
 
 
 def splits_for(interface: Interface, sizes: Sizes, sm_count: int) -> int:
-    """Packed sequences are taken to be of their mean length, and caches to be full."""
     batch, heads_kv = sizes["batch"], sizes["heads_kv"]
-    seq_q = sizes.get("seq_q") or _ceil_div(sizes["tokens_q"], batch)
-    if interface.page:
-        seq_k = sizes["max_pages"] * sizes["page_size"]
-    else:
-        seq_k = sizes.get("seq_k") or _ceil_div(sizes["tokens_k"], batch)
+    seq_q, seq_k = sizes.get("seq_q") or _ceil_div(sizes["tokens_q"], batch), keys_a_sequence(sizes)
     rows = seq_q * _HEAD_MULTIPLE * _ceil_div(sizes["heads_q"] // heads_kv, _HEAD_MULTIPLE)
     q_tiles = batch * heads_kv * _ceil_div(rows, interface.tile_q)
     return _quickest(q_tiles, _ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
+
+
+def keys_a_sequence(sizes: Sizes) -> int:
+    """Packed sequences are taken to be of their mean length, and caches to be full."""
+    if "pages" in sizes:
+        return sizes["max_pages"] * sizes["page_size"]
+    return sizes["seq_k"] if "seq_k" in sizes else _ceil_div(sizes["tokens_k"], sizes["batch"] or 1)
 
 
 def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,14 @@ TMA_ALIGNMENT = 16  # bytes, of the pointer and of every stride but the last
 
 Tensors = Mapping[str, torch.Tensor]
 """Those of one call, by `Interface.keys`. Until the checks have passed they are whatever the caller gave."""
+
+
+class Reach(NamedTuple):
+    """How much of its storage a tensor uses, from its offset on."""
+
+    key: str
+    span: int
+    itemsize: int
 
 
 def gather(**keywords: Any) -> Tensors:
@@ -60,6 +68,23 @@ def writable_layout(out: torch.Tensor, argument: Argument) -> Layout:
     return layout
 
 
+def reaches_of(given: Tensors) -> tuple[Reach, ...]:
+    """For `check_memory`. A subclass that wraps other tensors claims a storage, but at no address."""
+    holding = {key: tensor for key, tensor in given.items() if tensor.numel() and not tensor.is_meta}
+    for key, tensor in holding.items():
+        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+            raise ValueError(f"{key} has no memory: its storage was freed, or it only stands for another tensor")
+    return tuple(Reach(key, _span(tensor), tensor.itemsize) for key, tensor in holding.items())
+
+
+def check_memory(given: Tensors, reaches: Iterable[Reach]) -> None:
+    """A storage can shrink under its tensor, as FSDP frees a weight, with no change to shape or strides."""
+    for key, span, itemsize in reaches:
+        tensor = given[key]
+        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * itemsize:
+            raise ValueError(f"{key} has no memory for all of its values: its storage was freed or shrunk")
+
+
 def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
     start, end = _extent(out)
     for name, tensor in inputs:
@@ -84,8 +109,12 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return start, start + _span(tensor) * tensor.itemsize
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The elements from the tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -5,12 +5,14 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import yaml
 
 import fmhagen
+from fmhagen.api.kernels import forget_kernels
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime.call import allocation
 from fmhagen.runtime.interface import Mask
@@ -91,6 +93,13 @@ def test_saved_spec_is_the_kernel_that_attention_uses(name, loads, tmp_path):
         (9, {"causal": True, "window": [5, 5]}, {"mask": {"left": 5, "right": 0}}),
         (9, {"window": 128}, {"mask": {"left": 127, "right": 127}}),
         (9, {"window": (None, 3), "align": "top_left"}, {"mask": {"right": 3, "align": "top_left"}}),
+        (9, {"window": (1, 2**31 - 1)}, {"mask": {"left": 1}}),
+        (9, {"window": (2**63, 2**30)}, {"mask": {"right": 2**30}}),
+        (9, {"causal": True, "window": 2**31 - 1}, {"mask": "causal"}),
+        (9, {"window": np.int64(16)}, {"mask": {"left": 15, "right": 15}}),
+        (9, {"window": (np.int32(3), np.uint8(0))}, {"mask": {"left": 3, "right": 0}}),
+        (9, {"softcap": 0.0}, {}),
+        (9, {"softcap": np.float32(30)}, {"softmax": {"softcap": 30.0}}),
         (9, {"sinks": meta(4), "softcap": 30}, {"softmax": {"sink": True, "softcap": 30.0}}),
         (4, {}, {"decode": True}),
         (4, {"decode": False}, {}),
@@ -147,7 +156,7 @@ def test_a_kernel_is_loaded_once_for_all_shapes_and_scales(loads):
         ({"window": (1.5, 0)}, ValueError, "window is"),
         ({"align": "left"}, ValueError, "align is 'left'"),
         ({"softcap": "30"}, TypeError, "softcap must be a number"),
-        ({"softcap": 0.0}, fmhagen.SpecError, "softcap"),
+        ({"softcap": -1.0}, fmhagen.SpecError, "softcap"),
         ({"score": "score\narch: x"}, fmhagen.SpecError, "score"),
         ({"parameters": [random(2)]}, TypeError, "parameters must be a dict"),
         ({"sinks": random(3).float()}, ValueError, "sinks has shape"),
@@ -179,13 +188,43 @@ def test_a_call_whose_v_is_k_does_not_serve_one_whose_v_is_not(loads):
     assert not torch.equal(shared, own)
 
 
+def test_a_k_that_is_the_front_of_v_is_read_as_a_copy_would_be(device):
+    q, v = random(1, 70, 2, 64, device=device), random(1, 90, 2, 128, device=device)
+    assert torch.equal(fmhagen.attention(q, v[..., :64], v), fmhagen.attention(q, v[..., :64].clone(), v))
+
+
+def test_a_v_that_must_be_k_and_is_not(loads):
+    q, k = random(2, 1, 9, 1, 576)
+    with pytest.raises(fmhagen.SpecError, match=r"v must be the view k\[..., :512\].* slice v inside it"):
+        fmhagen.attention(q, k, k[..., :512].clone())
+
+
+def test_numbers_of_numpy_and_torch_are_numbers(device):
+    q, k, v = random(3, 1, 2, 70, 128, device=device)
+    expected = fmhagen.scaled_dot_product_attention(q, k, v, scale=0.25)
+    for scale in (torch.tensor(0.25), torch.tensor(0.25, device=device), np.float32(0.25)):
+        assert torch.equal(fmhagen.scaled_dot_product_attention(q, k, v, scale=scale), expected)
+    arguments, _ = problem("padded cache", device)
+    expected = fmhagen.attention(**arguments | {"scale": 0.25})
+    assert torch.equal(
+        fmhagen.attention(**arguments | {"num_splits": np.int64(3), "scale": torch.tensor(0.25)}), expected
+    )
+
+
+def test_a_torch_for_an_old_cuda_is_refused_before_any_library_is_opened(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    with pytest.raises(fmhagen.KernelError, match=r"built for CUDA 12\.6, and fmhagen's kernels need 12\.8 or later"):
+        fmhagen.load("hd128_causal_sm90")
+
+
 def test_tensors_off_the_gpu_are_refused():
     with pytest.raises(ValueError, match="q is on cpu, and fmhagen's kernels run on"):
         fmhagen.attention(*random(3, 1, 9, 2, 64))
 
 
 def test_threads_load_and_call_at_once(device):
-    fmhagen.api.functional.forget_kernels()
+    forget_kernels()
     problems = [problem(name, device) for name in ("causal", "padded cache")] * 4
     together = threading.Barrier(len(problems))
 
@@ -249,6 +288,14 @@ def test_sdpa_agrees_with_torch(q_shape, kv_shape, options, device):
     assert (out - exact).norm() <= 5e-3 * exact.norm()
 
 
+@pytest.mark.parametrize("heads", [(4, 2, 1), (4, 1, 4), (6, 2, 3)])
+def test_sdpa_groups_keys_and_values_separately(heads, device):
+    tensors = [random(2, count, 70, 128, device=device) for count in heads]
+    out = fmhagen.scaled_dot_product_attention(*tensors, enable_gqa=True)
+    exact = F.scaled_dot_product_attention(*(tensor.double() for tensor in tensors), enable_gqa=True)
+    assert (out - exact).norm() <= 5e-3 * exact.norm()
+
+
 def test_sdpa_reads_each_calls_own_tensors_whatever_their_layout(device):
     """Only the first call of a kind makes views, so the second shows whether what it kept is right."""
     layouts = [
@@ -271,6 +318,9 @@ def test_sdpa_follows_autocast(device):
     torch.set_autocast_dtype("cuda", torch.bfloat16)
     try:
         out = fmhagen.scaled_dot_product_attention(*inputs.float())
+        for dtype in (torch.float64, torch.int32):
+            with pytest.raises(ValueError, match=f"q is {dtype}"):
+                fmhagen.scaled_dot_product_attention(*inputs.to(dtype))
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", before)
@@ -285,6 +335,7 @@ def test_sdpa_follows_autocast(device):
         ({"value": random(1, 2, 9, 64).requires_grad_()}, "no backward"),
         ({"query": random(1, 4, 9, 64)}, "pass enable_gqa=True"),
         ({"query": random(1, 3, 9, 64), "enable_gqa": True}, "3 heads, which is no multiple of k's 2"),
+        ({"value": random(1, 3, 9, 64), "enable_gqa": True}, "2 heads, which key's 2 and value's 3 must both divide"),
         ({"key": random(1, 2, 9, 64).to_sparse()}, "key is a sparse or nested tensor"),
         ({"query": random(64)}, "need 2 dimensions or more"),
     ],

@@ -5,23 +5,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fmhagen
-from fmhagen.runtime.call import ops
+from fmhagen.runtime.call import ops, route
 from tests.api.test_attention import CALLS, problem, random
 
 pytest_plugins = ["tests.support.doubles"]
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor imports it
-
-
-@pytest.fixture
-def load(device, tmp_path):
-    """`load(lines)` is a kernel at head_dim 128 for this machine."""
-
-    def kernel(lines):
-        arch = fmhagen.runtime.loader.arch_of(device)
-        (tmp_path / "traced.yaml").write_text(f"arch: {arch}\ndtype: bf16\nhead_dim: 128\n{lines}\n")
-        return fmhagen.load(tmp_path / "traced.yaml")
-
-    return kernel
 
 
 def backend_for(device):
@@ -41,7 +29,7 @@ def opcheck_each_call(monkeypatch, call):
 
         return call_op(check, *arguments, **options)
 
-    monkeypatch.setattr(ops, "is_traced", lambda q: True)
+    monkeypatch.setattr(route, "is_direct", lambda given: False)
     monkeypatch.setattr(ops, "call_op", checking)
     call()
     assert checked and all(set(outcome.values()) == {"SUCCESS"} for outcome in checked)
@@ -99,6 +87,31 @@ def test_export(device):
     assert torch.equal(program.module()(*long), Layer()(*long))
 
 
+class Layers(torch.nn.Module):
+    def __init__(self, kernel):
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, q, k, v):
+        return fmhagen.scaled_dot_product_attention(q, k, v), self.kernel(q, k, v, return_lse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # torch's own, as it packages
+@pytest.mark.parametrize("way", ["cpp_wrapper", "AOTInductor"])
+def test_inductors_cpp_code_calls_the_ops(way, load, device, tmp_path):
+    model, inputs = Layers(load("mask: causal")), tuple(random(1, 2, 70, 128, device=device) for _ in "qkv")
+    if way == "cpp_wrapper":
+        torch.compiler.reset()
+        compiled = torch.compile(model, fullgraph=True, options={"cpp_wrapper": True})
+    else:
+        program, package = torch.export.export(model, inputs), str(tmp_path / "model.pt2")
+        compiled = torch._inductor.aoti_load_package(
+            torch._inductor.aoti_compile_and_package(program, package_path=package)
+        )
+    torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=0, atol=0)
+
+
 def test_fake_tensors_load_nothing(loads):
     with FakeTensorMode():
         out, lse = fmhagen.attention(*random(2, 1, 9, 2, 192), random(1, 9, 2, 128), return_lse=True)
@@ -112,8 +125,9 @@ def test_gradients_are_refused_in_a_graph_too(loads):
 
 
 def test_a_graph_whose_kernel_is_not_loaded():
+    options = {"scale": None, "return_lse": False, "num_splits": None}
     with pytest.raises(fmhagen.KernelError, match=r"call fmhagen\.load"):
-        torch.ops.fmhagen.launch(list(random(3, 1, 9, 2, 64)), "q\nk\nv", "0" * 32, None, False, None)
+        torch.ops.fmhagen.launch(list(random(3, 1, 9, 2, 64)), "q\nk\nv", key="0" * 32, **options)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fmhagen
-from fmhagen.api import functional
+from fmhagen.api.kernels import forget_kernels
 from fmhagen.cli import main
 from fmhagen.codegen.emit import build
 from fmhagen.codegen.emit.render import render
@@ -53,11 +53,11 @@ def attend(monkeypatch):
     monkeypatch.setattr(loader, "suitable_gpus", lambda target: {torch.device("cpu"): 132})
 
     def call(**options):
-        functional.forget_kernels()
+        forget_kernels()
         fmhagen.attention(*torch.zeros(3, 1, 9, 2, 64, dtype=torch.bfloat16), **options)
 
     yield call
-    functional.forget_kernels()
+    forget_kernels()
 
 
 def test_record_then_compile_then_serve(attend, compilations, tmp_path, monkeypatch):

@@ -3,12 +3,15 @@
 The CPU run derives, plans and renders the same specs. So under FMHAGEN_RECORD it lists what the GPU run will load.
 """
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 
-from fmhagen.api import functional
+import fmhagen
+from fmhagen.api.kernels import forget_kernels
 from fmhagen.runtime import loader
 from tests.support.fakes import TorchAttention
 
@@ -23,8 +26,14 @@ def device(request):
 
 
 @pytest.fixture
-def loads(monkeypatch):
+def loads():
     """The targets that have been loaded, as kernels that run on the CPU."""
+    with kernels_on_the_cpu() as targets:
+        yield targets
+
+
+@contextlib.contextmanager
+def kernels_on_the_cpu():
     targets = []
 
     def load_target(target, bundle=None, spec=""):
@@ -36,11 +45,22 @@ def loads(monkeypatch):
 
         return dataclasses.replace(TorchAttention(**interface.model_dump()).kernel(), launch=launch)
 
-    monkeypatch.setattr(loader, "load_target", load_target)
-    monkeypatch.setattr(loader, "arch_of", lambda device: "sm_90a")
-    functional.forget_kernels()
+    forget_kernels()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on small tensors and a busy machine, more are many times slower
-    yield targets
+    with mock.patch.multiple(loader, load_target=load_target, arch_of=lambda device: "sm_90a"):
+        yield targets
     torch.set_num_threads(threads)
-    functional.forget_kernels()
+    forget_kernels()
+
+
+@pytest.fixture
+def load(device, tmp_path):
+    """`load(lines)` is a kernel at head_dim 128 for this machine."""
+
+    def kernel(lines):
+        arch = loader.arch_of(device)
+        (tmp_path / "traced.yaml").write_text(f"arch: {arch}\ndtype: bf16\nhead_dim: 128\n{lines}\n")
+        return fmhagen.load(tmp_path / "traced.yaml")
+
+    return kernel

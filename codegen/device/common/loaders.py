@@ -4,7 +4,7 @@ All have `load(channel, use, tiles, where, column)`: the tile at `where` goes in
 is empty. A whole warp calls it. What lies past the end of the sequence or of the head arrives as zeros.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import cutlass
 import cutlass.cute as cute
@@ -23,7 +23,7 @@ class Box(NamedTuple):
     head: Int32
     batch: Int32
 
-    def among(self, first: Int32, end: Int32) -> "Box":
+    def among(self, first: Int32, end: Int32) -> Self:
         """The same place, in the tensor that `rows_between` cuts out."""
         return self._replace(row=self.row - first)
 
@@ -56,7 +56,7 @@ class Span(NamedTuple):
     start: Int32 = 0
     skip: Int32 = 0  # rows at the top of the tile that are not wanted
 
-    def among(self, first: Int32, end: Int32) -> "Span":
+    def among(self, first: Int32, end: Int32) -> Self:
         return self._replace(length=end, skip=first - self.row)
 
     def wanted(self, at: Int32) -> Rows:

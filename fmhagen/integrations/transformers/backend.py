@@ -9,7 +9,7 @@ from fmhagen.api.derive import DECODE_TOKENS, band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
 from fmhagen.integrations.transformers.masks import OTHERWISE, Visible
-from fmhagen.runtime.call import ops
+from fmhagen.runtime.call import ops, route
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
@@ -36,7 +36,7 @@ def attend(
     if visible.shape is not None and visible.shape != (q.shape[0], q.shape[1], k.shape[1]):
         raise ValueError(f"this layer has other queries or keys than its mask was made for: {OTHERWISE}")
     if visible.spans is not None:
-        padded = _padded_op if ops.is_traced(q) else _padded
+        padded = _padded if route.is_direct({"q": q, "k": k, "v": v}) else _padded_op
         return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
     if visible.written is not None:
         k, v = k[:, : visible.written], v[:, : visible.written]

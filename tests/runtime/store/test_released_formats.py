@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import fmhagen
-from fmhagen.api import functional
+from fmhagen.api.kernels import forget_kernels
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime import format_1, loader
 from fmhagen.runtime.interface import Argument
@@ -47,7 +47,7 @@ def launches(request, tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "suitable_gpus", lambda target: {torch.device("cpu"): 132})
     monkeypatch.setattr(loader, "open_library", lambda _, name: lambda *arguments: calls.append((name, *arguments)))
     yield calls
-    functional.forget_kernels()
+    forget_kernels()
 
 
 def inputs():

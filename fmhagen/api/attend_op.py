@@ -1,0 +1,59 @@
+"""`attention` as a custom op."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmhagen.api.derive import Options, arguments_of
+from fmhagen.api.kernels import CALLS, prepare
+from fmhagen.runtime.call import ops, route
+from fmhagen.runtime.call.declared import Declared, by_key
+from fmhagen.runtime.call.tensors import Tensors
+
+
+@torch.library.custom_op("fmhagen::attend", mutates_args=())
+def _attend(
+    tensors: list[Tensor],
+    keys: str,
+    *,
+    scale: float | None = None,
+    left: int | None = None,
+    right: int | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    score: str | None = None,
+    decode: bool | None = None,
+    num_splits: int | None = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
+    given = ops.received(tensors, keys)
+    options = Options(left, right, align, softcap, score, decode, num_splits, return_lse)
+    results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
+    return results
+
+
+@_attend.register_fake
+def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
+    """Meta tensors come here too. For fake ones no spec is derived, as that would fix a graph's open sizes."""
+    given, settings = by_key(tensors, keys), _options(options)
+    if all(map(route.is_plain, tensors)):
+        return ops.padded(prepare(given, settings)(given, options.get("scale")), 2)
+    q, (*batch, seq, heads, _) = given["q"], given["q"].shape
+    lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * settings.return_lse
+    return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)
+
+
+def _options(keywords: Mapping[str, Any]) -> Options:
+    return Options(**{name: value for name, value in keywords.items() if name != "scale"})
+
+
+def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
+    arguments = arguments_of(given, _options(options))
+    inputs = {argument.key(name): argument for name, argument in arguments.items() if argument.role == "input"}
+    return Declared(inputs, [each for each in arguments.values() if each.role == "output"], options.get("score"))
+
+
+ops.add_rules(_attend, _declare)

@@ -1,0 +1,29 @@
+"""What torch's FlopCounterMode counts for a call: as for its own attention, both products with no credit for a mask."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from fmhagen.runtime.call.declared import DECLARE, Declare, by_key
+from fmhagen.runtime.call.splits import keys_a_sequence
+
+
+def register() -> None:
+    """Importing the counter imports Triton, so this waits until the program has. A counter copies the formulas."""
+    if module := sys.modules.get("torch.utils.flop_counter"):
+        counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+        for holder in (module, *(each for each in counters if isinstance(each, module.FlopCounterMode))):
+            for op, declare in DECLARE.items():
+                holder.flop_registry.setdefault(op.overloadpacket, functools.partial(_count, declare))
+
+
+def _count(declare: Declare, tensors: Sequence[Tensor], keys: str, *, out_val: Any, **options: Any) -> int:
+    given = by_key(tensors, keys)
+    *rows, head_dim = given["q"].shape
+    seq_k = keys_a_sequence(declare(given, options).sizes(given))
+    return 2 * math.prod(rows) * seq_k * (head_dim + out_val[0].shape[-1])

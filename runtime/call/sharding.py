@@ -1,0 +1,87 @@
+"""The rule for DTensors. Importing it registers it.
+
+Along each dimension of the mesh a call is cut by batch or by head, as its first operand that is so sharded. Any other
+placement is gathered first, as torch does for its own attention.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fmhagen.runtime.call.declared import DECLARE, Declared, by_key
+from fmhagen.runtime.call.layout import Layout
+from fmhagen.runtime.interface import Argument, Sizes
+
+Cut = Collection[str]  # the named dimensions that one dimension of the mesh divides
+
+
+def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Tensor, ...]:
+    tensors, keys = arguments
+    given = _distributed(by_key(tensors, keys))
+    mesh, declared = given["q"].device_mesh, DECLARE[op](given, options)
+    sizes = declared.sizes(given)
+    cuts = _cuts(given, declared, sizes)
+    shards = [
+        tensor.redistribute(mesh, _placements(declared.inputs.get(key), cuts)).to_local()
+        for key, tensor in given.items()
+    ]
+    results = list(op(shards, keys, **options))
+    for index, local in enumerate(results):
+        argument = declared.outputs[index] if index < len(declared.outputs) else None
+        shape, strides = Layout.contiguous(*(argument.shape(sizes) if argument else local.shape))
+        results[index] = DTensor.from_local(
+            local, mesh, _placements(argument, cuts), shape=torch.Size(shape), stride=strides
+        )
+    return tuple(results)
+
+
+def _distributed(given: Mapping[str, Any]) -> Mapping[str, DTensor]:
+    first = next(key for key, tensor in given.items() if isinstance(tensor, DTensor))
+    for key, tensor in given.items():
+        if not isinstance(tensor, DTensor) or tensor.device_mesh != given[first].device_mesh:
+            raise ValueError(f"{first} is a DTensor, so {key} must be one too, on the same mesh")
+    return given
+
+
+def _cuts(given: Mapping[str, DTensor], declared: Declared, sizes: Sizes) -> list[Cut]:
+    cuts: list[Cut] = []
+    head_parts = 1
+    for axis, ranks in enumerate(given["q"].device_mesh.shape):
+        sharded = {key: _sharded_dim(given[key], declared.inputs[key], axis) for key in ("q", "k")}
+        dim = next((dim for dim in sharded.values() if dim in ("batch", "heads_q", "heads_kv")), None)
+        if dim == "batch":
+            cuts.append([dim] if dim in declared.inputs["q"].dims else [])
+        elif dim and (heads := _head_cut(declared, sizes, head_parts * ranks)):
+            cuts.append(heads)
+            head_parts *= ranks
+        else:
+            cuts.append([])
+    return cuts
+
+
+def _sharded_dim(tensor: DTensor, argument: Argument, axis: int) -> int | str | None:
+    placement, dims = tensor.placements[axis], argument.caller_dims
+    return dims[placement.dim] if type(placement) is Shard and tensor.dim() == len(dims) else None
+
+
+def _head_cut(declared: Declared, sizes: Sizes, parts: int) -> Cut:
+    """Each rank must hold whole groups. It numbers its heads from 0, so a score that reads `head` needs them all."""
+    heads_q, heads_kv = sizes.get("heads_q"), sizes.get("heads_kv")
+    if not heads_q or not heads_kv or re.search(r"\bhead\b", declared.score or ""):
+        return []
+    if heads_q == heads_kv or (heads_kv % parts == 0 and heads_q % heads_kv == 0):
+        return ["heads_q", "heads_kv"]
+    return ["heads_q"] if heads_kv == 1 else []
+
+
+def _placements(argument: Argument | None, cuts: Sequence[Cut]) -> list[Placement]:
+    dims = argument.caller_dims if argument else ()
+    return [next((Shard(axis) for axis, dim in enumerate(dims) if dim in cut), Replicate()) for cut in cuts]
+
+
+for _op in DECLARE:
+    torch.library.register_torch_dispatch(_op, DTensor, _on_shards)
