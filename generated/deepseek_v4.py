@@ -6,7 +6,7 @@ sinks.
 Choices
     tile            64 queries x 64 keys
     operands        Q from RMEM, P from SMEM
-    rescale         when scores outgrow the row's maximum by 2^8
+    rescale         when scores outgrow the row's maximum by 2^32
     cluster         2 CTAs share each K and V load
 
 Warps
@@ -35,7 +35,7 @@ from typing import Any, NamedTuple, Self
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import cpasync, warp, warpgroup
@@ -47,7 +47,7 @@ TILE_Q = 64
 TILE_KV = 64
 WINDOW_LEFT = 127  # keys that a row sees before its diagonal
 WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
-RESCALE_THRESHOLD = 8.0  # in powers of two
+RESCALE_THRESHOLD = 32.0  # in powers of two
 
 INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_90a",
@@ -252,11 +252,12 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             warpgroup.wait_group(0)
 
             prepare_scores(tS, tile, tile.first_row, step, scale)
-            peaks, shrink = thread_peaks(tS), [Float32(1.0), Float32(1.0)]
+            peaks, shrink, offsets = thread_peaks(tS), [Float32(1.0), Float32(1.0)], softmax.offsets()
             due = softmax.peaks_outgrow(peaks, scale.late, RESCALE_THRESHOLD)
             if any_in_warp(due):
                 shrink = softmax.raise_maximum(peaks, scale.late, due)
-            softmax.add(softmax.exponentiate(tS, scale.late, tP, peaks))
+                offsets = softmax.recentre(tS, peaks, scale.late)
+            softmax.add(softmax.exponentiate(tS, scale.late, offsets, tP))
 
             p.wait_empty(p_use)
             for r in cutlass.range_constexpr(2):
@@ -438,6 +439,18 @@ def warp_arrive_in_cluster(barrier: cute.Pointer, ctas: cutlass.Constexpr[int]) 
         cute.arch.mbarrier_arrive(barrier, lane)
 
 
+def bits_below(n: Int32) -> Uint32:
+    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
+
+
+def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
+    """The others become -inf. One instruction can turn a word's bits into several predicates."""
+    for first in range(0, cute.size(scores), 32):
+        visible = bits_below(end - first) & ~bits_below(start - first)
+        for i in range(first, min(first + 32, cute.size(scores))):
+            scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -534,6 +547,10 @@ def even_order(q_tiles: Int32, heads: Int32, max_workers: Int32) -> EvenOrder:
     return EvenOrder(cutlass.min(tiles, max_workers), tiles, cute.FastDivmodDivisorV2(q_tiles))
 
 
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
+
+
 class Place(NamedTuple):
     """Where a row of a tile belongs in the output, if anywhere."""
 
@@ -592,18 +609,8 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 
 def is_huge(logit: Float32) -> Boolean:
+    """Whether it may be too far from the product that it was rounded from to serve as the offset of an FMA."""
     return cute.math.absf(logit) >= HUGE
-
-
-def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
-    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
-
-    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
-    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
-    """
-    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
-    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
-    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -720,23 +727,17 @@ def row_of(values: cute.Tensor, r: int) -> cute.Tensor:
     return cute.make_tensor(values.iterator + 2 * r, cute.make_layout((2, cute.size(values) // 4), stride=(1, 4)))
 
 
-def columns_of(row: cute.Tensor) -> cute.TensorSSA:
-    """The columns of a row's elements in the quad's first thread. Each further thread's are two more."""
-    columns = cute.make_rmem_tensor(row.shape, Int32)
-    for i in range(cute.size(row)):
-        columns[i] = i // 2 * 8 + i % 2
-    return columns.load()
+def elements_before(column: Int32) -> Int32:
+    """How many of this thread's elements of a row lie left of the column."""
+    own = column - 2 * quad_lane()
+    return (own >> 3) * 2 + cutlass.min(own & 7, 2)
 
 
 class QuadRow(NamedTuple):
     row: cute.Tensor
 
-    def keep_before(self, end: Int32) -> None:
-        self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
-
     def keep_between(self, start: Int32, end: Int32) -> None:
-        self.keep_before(end)
-        self.row.store(cute.where(columns_of(self.row) >= start - 2 * quad_lane(), self.row.load(), -Float32.inf))
+        keep_elements(self.row, elements_before(start), elements_before(end))
 
 
 def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
@@ -762,6 +763,12 @@ class RowSoftmax(NamedTuple):
         self.maximum.fill(NO_MAXIMUM)
         self.total.fill(0.0)
 
+    def start(self, peaks: list[Float32], scale: Float32) -> None:
+        """From the `thread_peaks` of the first step."""
+        for r in range(2):
+            self.maximum[r] = cute.arch.fmax(quad_reduce(logit_of(peaks[r], scale), cute.arch.fmax), NO_MAXIMUM)
+        self.total.fill(-0.0)
+
     def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
         """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
         shrink = []
@@ -773,16 +780,32 @@ class RowSoftmax(NamedTuple):
         return shrink
 
     def peaks_outgrow(self, peaks: list[Float32], scale: Float32, threshold: float) -> list[Boolean]:
-        return [logit_of(peaks[r], scale) - self.maximum[r] > threshold for r in range(2)]
+        """A row with a huge maximum always counts, as it needs `recentre`."""
+        return [(peaks[r] * scale - self.maximum[r] > threshold) | is_huge(self.maximum[r]) for r in range(2)]
+
+    def offsets(self) -> list[Float32]:
+        """What `exponentiate` subtracts, as a rule."""
+        return [self.maximum[0], self.maximum[1]]
+
+    @cute.jit
+    def recentre(self, scores: cute.Tensor, peaks: list[Float32], scale: Float32) -> list[Float32]:
+        """The offsets for any row. A huge one's scores first lose their peak, which is exact where it matters."""
+        offsets = self.offsets()
+        huge = [needs_recentring(peaks[0], scale), needs_recentring(peaks[1], scale)]
+        if any_in_warp(huge):
+            for r in cutlass.range_constexpr(2):
+                shift = Float32(cutlass.select_(huge[r], peaks[r], 0.0))
+                row_of(scores, r).store(row_of(scores, r).load() - shift)
+                offsets[r] -= logit_of(shift, scale)
+        return offsets
 
     def exponentiate(
-        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+        self, scores: cute.Tensor, scale: Float32, offsets: list[Float32], p: cute.Tensor
     ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - offsets[r]))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -800,6 +823,10 @@ def row_softmax() -> RowSoftmax:
 
 def thread_peaks(scores: cute.Tensor) -> list[Float32]:
     return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
+
+
+def needs_recentring(peak: Float32, scale: Float32) -> Boolean:
+    return is_huge(logit_of(peak, scale)) & (peak > -Float32.inf)
 
 
 def any_in_warp(due: list[Boolean]) -> Boolean:

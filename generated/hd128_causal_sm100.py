@@ -5,7 +5,7 @@
 Choices
     tile            256 queries x 128 keys
     operands        Q from SMEM, P from TMEM
-    rescale         when scores outgrow the row's maximum by 2^8
+    rescale         when scores outgrow the row's maximum by 2^32
     exp2            12.5% by polynomial
 
 Warps
@@ -59,7 +59,7 @@ HEAD_DIM_V = 128
 TILE_Q = 256
 TILE_KV = 128
 WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
-RESCALE_THRESHOLD = 8.0  # in powers of two
+RESCALE_THRESHOLD = 32.0  # in powers of two
 
 INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_100a",
@@ -585,6 +585,18 @@ def smem_at(offset: int) -> cute.Pointer:
     return cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024) + offset
 
 
+def bits_below(n: Int32) -> Uint32:
+    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
+
+
+def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
+    """The others become -inf. One instruction can turn a word's bits into several predicates."""
+    for first in range(0, cute.size(scores), 32):
+        visible = bits_below(end - first) & ~bits_below(start - first)
+        for i in range(first, min(first + 32, cute.size(scores))):
+            scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -733,18 +745,8 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 
 def is_huge(logit: Float32) -> Boolean:
+    """Whether it may be too far from the product that it was rounded from to serve as the offset of an FMA."""
     return cute.math.absf(logit) >= HUGE
-
-
-def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
-    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
-
-    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
-    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
-    """
-    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
-    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
-    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -863,22 +865,11 @@ def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.
     return in_registers(to_output(products, dtype), dtype)
 
 
-def bits_below(n: Int32) -> Uint32:
-    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
-
-
 class ThreadRow(NamedTuple):
     scores: cute.Tensor
 
     def keep_before(self, end: Int32) -> None:
-        self.keep_between(Int32(0), end)
-
-    def keep_between(self, start: Int32, end: Int32) -> None:
-        """The others become -inf. One instruction can turn a word's bits into several predicates."""
-        for first in range(0, cute.size(self.scores), 32):
-            visible, scores = bits_below(end - first) & ~bits_below(start - first), span(self.scores, first, 32)
-            for i in range(32):
-                scores[i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[i], -Float32.inf))
+        keep_elements(self.scores, Int32(0), end)
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
@@ -895,6 +886,17 @@ def row_total(values: cute.Tensor) -> Float32:
         sums = cute.arch.add_packed_f32x2(sums, span(values, i, 4).load())
     low, high = cute.arch.add_packed_f32x2((sums[0], sums[1]), (sums[2], sums[3]))
     return low + high
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    Under a huge maximum the factor is the power of two in the scale, whose products are exact. Scores that differ at
+    all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exponents(scores: cute.Tensor, factor: Float32, offset: Float32) -> cute.TensorSSA:

@@ -5,7 +5,7 @@
 Choices
     tile            192 queries x 64 keys
     operands        Q from SMEM, P from RMEM
-    rescale         when scores outgrow the row's maximum by 2^8
+    rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
     0-3     load    32 registers    TMA loads, by one warp
@@ -41,7 +41,7 @@ HEAD_DIM_V = 128
 TILE_Q = 192
 TILE_KV = 64
 WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
-RESCALE_THRESHOLD = 8.0  # in powers of two
+RESCALE_THRESHOLD = 32.0  # in powers of two
 
 INTERFACE = {  # fmhagen's runtime reads this without importing the module
     "arch": "sm_90a",
@@ -281,9 +281,9 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
         if tile.steps == idle + 1:
             warp_arrive(q.empty(q_use))
         prepare_scores(tS, tile, first_row, idle, scale)
-        softmax.reset()
-        softmax.raise_maximum(thread_peaks(tS), scale.late, due=[Boolean(True)] * 2)
-        softmax.add(softmax.exponentiate(tS, scale.late, tP, thread_peaks(tS)))
+        peaks = thread_peaks(tS)
+        softmax.start(peaks, scale.late)
+        softmax.add(softmax.exponentiate(tS, scale.late, softmax.recentre(tS, peaks, scale.late), tP))
 
         for step in cutlass.range(idle + 1, tile.steps, unroll=1):
             v_use, use = use + 1, use + 2
@@ -303,11 +303,12 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
             release(kv, v_use)
 
             # Try the maximum as it stands. The sums tell whether it was good enough, and it nearly always is.
-            sums = softmax.exponentiate(tS, scale.late, tP)
+            sums = softmax.exponentiate(tS, scale.late, softmax.offsets(), tP)
             due = softmax.sums_outgrow(sums, cute.size(tS) * 2.0**RESCALE_THRESHOLD)
             if any_in_warp(due):
-                multiply_rows(tO, softmax.raise_maximum(thread_peaks(tS), scale.late, due))
-                sums = softmax.exponentiate(tS, scale.late, tP, thread_peaks(tS))
+                peaks = thread_peaks(tS)
+                multiply_rows(tO, softmax.raise_maximum(peaks, scale.late, due))
+                sums = softmax.exponentiate(tS, scale.late, softmax.recentre(tS, peaks, scale.late), tP)
             softmax.add(sums)
 
         # The last P V. After the last tile the Q K' that goes with it reads stale SMEM, and nobody looks at it.
@@ -700,18 +701,8 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 
 def is_huge(logit: Float32) -> Boolean:
+    """Whether it may be too far from the product that it was rounded from to serve as the offset of an FMA."""
     return cute.math.absf(logit) >= HUGE
-
-
-def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
-    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
-
-    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
-    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
-    """
-    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
-    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
-    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:
@@ -828,6 +819,7 @@ class QuadRow(NamedTuple):
     row: cute.Tensor
 
     def keep_before(self, end: Int32) -> None:
+        """With one bound, comparing is quicker than making a word of bits."""
         self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
 
@@ -850,9 +842,11 @@ class RowSoftmax(NamedTuple):
     maximum: cute.Tensor
     total: cute.Tensor  # this thread's share of the sum
 
-    def reset(self) -> None:
-        self.maximum.fill(NO_MAXIMUM)
-        self.total.fill(0.0)
+    def start(self, peaks: list[Float32], scale: Float32) -> None:
+        """From the `thread_peaks` of the first step."""
+        for r in range(2):
+            self.maximum[r] = cute.arch.fmax(quad_reduce(logit_of(peaks[r], scale), cute.arch.fmax), NO_MAXIMUM)
+        self.total.fill(-0.0)
 
     def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
         """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
@@ -865,17 +859,32 @@ class RowSoftmax(NamedTuple):
         return shrink
 
     def sums_outgrow(self, sums: list[Float32], limit: float) -> list[Boolean]:
-        """NaN counts as too large. So does any sum under a huge maximum, which is right only with the peaks."""
+        """NaN counts as too large. So does any sum under a huge maximum, which needs `recentre`."""
         return [~(sums[r] <= limit) | is_huge(self.maximum[r]) for r in range(2)]
 
+    def offsets(self) -> list[Float32]:
+        """What `exponentiate` subtracts, as a rule."""
+        return [self.maximum[0], self.maximum[1]]
+
+    @cute.jit
+    def recentre(self, scores: cute.Tensor, peaks: list[Float32], scale: Float32) -> list[Float32]:
+        """The offsets for any row. A huge one's scores first lose their peak, which is exact where it matters."""
+        offsets = self.offsets()
+        huge = [needs_recentring(peaks[0], scale), needs_recentring(peaks[1], scale)]
+        if any_in_warp(huge):
+            for r in cutlass.range_constexpr(2):
+                shift = Float32(cutlass.select_(huge[r], peaks[r], 0.0))
+                row_of(scores, r).store(row_of(scores, r).load() - shift)
+                offsets[r] -= logit_of(shift, scale)
+        return offsets
+
     def exponentiate(
-        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+        self, scores: cute.Tensor, scale: Float32, offsets: list[Float32], p: cute.Tensor
     ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - offsets[r]))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -893,6 +902,10 @@ def row_softmax() -> RowSoftmax:
 
 def thread_peaks(scores: cute.Tensor) -> list[Float32]:
     return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
+
+
+def needs_recentring(peak: Float32, scale: Float32) -> Boolean:
+    return is_huge(logit_of(peak, scale)) & (peak > -Float32.inf)
 
 
 def any_in_warp(due: list[Boolean]) -> Boolean:

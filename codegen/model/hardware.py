@@ -24,6 +24,7 @@ class Element:
 
     bytes: int
     dsl: str  # its name in `cutlass`
+    headroom: float  # the powers of two by which P may pass 1, with room left for a tile's sum
     has_narrow_range: bool = False  # so that real values come close to its largest
 
     @property
@@ -54,7 +55,10 @@ class Architecture:
     rates: Rates
 
 
-ELEMENTS: dict[DType, Element] = {"bf16": Element(2, "BFloat16"), "fp16": Element(2, "Float16", has_narrow_range=True)}
+ELEMENTS: dict[DType, Element] = {
+    "bf16": Element(2, "BFloat16", headroom=32.0),
+    "fp16": Element(2, "Float16", headroom=8.0, has_narrow_range=True),
+}
 ARCHITECTURES: dict[Arch, Architecture] = {
     "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),
     "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28)),

@@ -5,17 +5,23 @@ from typing import TypeVar
 
 from ..spec.errors import Fix, Key, Refusal
 from ..spec.schema import Spec
+from .hardware import ELEMENTS
 
 T = TypeVar("T")
-
-DEFAULT_RESCALE_THRESHOLD = 8.0  # P stays under 2^8, far from fp16's limit
 
 
 def rescale_threshold(spec: Spec) -> float:
     """With a threshold, the row maximum may lag. A kernel that returns it therefore keeps it exact unless asked."""
-    if spec.softmax.rescale_threshold is not None:
-        return spec.softmax.rescale_threshold
-    return DEFAULT_RESCALE_THRESHOLD if spec.softmax.normalize else 0.0
+    given, most = spec.softmax.rescale_threshold, ELEMENTS[spec.dtype].headroom
+    if given is None:
+        return most if spec.softmax.normalize else 0.0
+    if given > most:
+        raise Refusal(
+            ("softmax", "rescale_threshold"),
+            f"`softmax.rescale_threshold` must be at most {most:g} in {spec.dtype}, or P could overflow",
+            fixes=[Fix(("softmax",), {"rescale_threshold": int(most)})],
+        )
+    return given
 
 
 def choose(key: Key, given: T | None, allowed: Sequence[T], where: str) -> Sequence[T]:

@@ -146,10 +146,11 @@ class Smem(Section):
 class Softmax(Section):
     normalize: bool = key(True, "`false` returns O undivided, in fp32, with row maxima and sums for `fmhagen.merge`.")
     lse: bool | None = key(None, "`false` leaves out the log-sum-exp of each row, which is otherwise written.")
-    rescale_threshold: Annotated[float, Field(ge=0, le=8), Number] | None = key(
+    rescale_threshold: Annotated[float, Field(ge=0, le=32), Number] | None = key(
         None,
         "O is rescaled only when scores outgrow the row's maximum by 2 to this power, on average over a thread's on "
-        "sm_90a up to head_dim 256. 0 keeps the maximum exact. Left out, it is 8, or 0 with `normalize: false`.",
+        "sm_90a up to head_dim 256. 0 keeps the maximum exact. Left out, it is the most that `dtype` allows, 32 in "
+        "bf16 and 8 in fp16, or 0 with `normalize: false`.",
     )
     polynomial_exp2: Annotated[float, Field(ge=0, le=1), Number] | None = key(
         None, "sm_100a: the share of exponentials computed by a polynomial, to relieve the exp2 unit; in sixteenths."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Uint32
+from cutlass import Boolean, Float32
 
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
@@ -37,18 +37,8 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 
 def is_huge(logit: Float32) -> Boolean:
+    """Whether it may be too far from the product that it was rounded from to serve as the offset of an FMA."""
     return cute.math.absf(logit) >= HUGE
-
-
-def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
-    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
-
-    A huge maximum is too far from the product that it was rounded from. There the factor is the power of two in the
-    scale, whose products are exact. Scores that differ at all are then so far apart that only the largest count.
-    """
-    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
-    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
-    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exp2(x: Float32) -> Float32:

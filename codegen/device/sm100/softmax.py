@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32, Uint64
+from cutlass import Float32, Int32, Uint32
 
-from ..common.order import clamp
+from ..common.hiding import keep_elements
 from ..common.rows import to_output
+from ..common.scale import is_huge, logit_of
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -32,22 +33,14 @@ def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.
     return in_registers(to_output(products, dtype), dtype)
 
 
-def bits_below(n: Int32) -> Uint32:
-    return Uint32((Uint64(1) << Uint64(clamp(n, 0, 32))) - 1)
-
-
 class ThreadRow(NamedTuple):
     scores: cute.Tensor
 
     def keep_before(self, end: Int32) -> None:
-        self.keep_between(Int32(0), end)
+        keep_elements(self.scores, Int32(0), end)
 
     def keep_between(self, start: Int32, end: Int32) -> None:
-        """The others become -inf. One instruction can turn a word's bits into several predicates."""
-        for first in range(0, cute.size(self.scores), 32):
-            visible, scores = bits_below(end - first) & ~bits_below(start - first), span(self.scores, first, 32)
-            for i in range(32):
-                scores[i] = Float32(cutlass.select_((visible & (1 << i)) != 0, scores[i], -Float32.inf))
+        keep_elements(self.scores, start, end)
 
 
 def row_peak(scores: cute.Tensor) -> Float32:
@@ -64,6 +57,17 @@ def row_total(values: cute.Tensor) -> Float32:
         sums = cute.arch.add_packed_f32x2(sums, span(values, i, 4).load())
     low, high = cute.arch.add_packed_f32x2((sums[0], sums[1]), (sums[2], sums[3]))
     return low + high
+
+
+def exponent_terms(peak: Float32, scale: Float32, row_max: Float32) -> tuple[Float32, Float32]:
+    """The factor and offset that turn scores up to `peak` into exponents: as a rule, the scale and the row's maximum.
+
+    Under a huge maximum the factor is the power of two in the scale, whose products are exact. Scores that differ at
+    all are then so far apart that only the largest count.
+    """
+    power = (Float32(scale).bitcast(Uint32) & 0x7F800000).bitcast(Float32)
+    offset, huge = peak * power + (row_max - logit_of(peak, scale)), is_huge(row_max) & (peak > -Float32.inf)
+    return Float32(cutlass.select_(huge, power, Float32(scale))), Float32(cutlass.select_(huge, offset, row_max))
 
 
 def exponents(scores: cute.Tensor, factor: Float32, offset: Float32) -> cute.TensorSSA:

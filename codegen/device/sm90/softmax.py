@@ -10,7 +10,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from ..common.scale import NO_MAXIMUM, exp2, exponent_terms, is_huge, logit_of
+from ..common.hiding import keep_elements
+from ..common.scale import NO_MAXIMUM, exp2, is_huge, logit_of
 from .wgmma import narrow, warpgroup_thread
 
 
@@ -37,15 +38,21 @@ def columns_of(row: cute.Tensor) -> cute.TensorSSA:
     return columns.load()
 
 
+def elements_before(column: Int32) -> Int32:
+    """How many of this thread's elements of a row lie left of the column."""
+    own = column - 2 * quad_lane()
+    return (own >> 3) * 2 + cutlass.min(own & 7, 2)
+
+
 class QuadRow(NamedTuple):
     row: cute.Tensor
 
     def keep_before(self, end: Int32) -> None:
+        """With one bound, comparing is quicker than making a word of bits."""
         self.row.store(cute.where(columns_of(self.row) < end - 2 * quad_lane(), self.row.load(), -Float32.inf))
 
     def keep_between(self, start: Int32, end: Int32) -> None:
-        self.keep_before(end)
-        self.row.store(cute.where(columns_of(self.row) >= start - 2 * quad_lane(), self.row.load(), -Float32.inf))
+        keep_elements(self.row, elements_before(start), elements_before(end))
 
 
 def multiply_rows(values: cute.Tensor, factors: list[Float32]) -> None:
@@ -71,6 +78,12 @@ class RowSoftmax(NamedTuple):
         self.maximum.fill(NO_MAXIMUM)
         self.total.fill(0.0)
 
+    def start(self, peaks: list[Float32], scale: Float32) -> None:
+        """From the `thread_peaks` of the first step."""
+        for r in range(2):
+            self.maximum[r] = cute.arch.fmax(quad_reduce(logit_of(peaks[r], scale), cute.arch.fmax), NO_MAXIMUM)
+        self.total.fill(-0.0)
+
     def raise_maximum(self, peaks: list[Float32], scale: Float32, due: list[Boolean]) -> list[Float32]:
         """Takes in the `thread_peaks` that are `due`, and returns the factors for everything summed before."""
         shrink = []
@@ -82,20 +95,36 @@ class RowSoftmax(NamedTuple):
         return shrink
 
     def peaks_outgrow(self, peaks: list[Float32], scale: Float32, threshold: float) -> list[Boolean]:
-        return [logit_of(peaks[r], scale) - self.maximum[r] > threshold for r in range(2)]
+        """A row with a huge maximum always counts, as it needs `recentre`."""
+        return [(peaks[r] * scale - self.maximum[r] > threshold) | is_huge(self.maximum[r]) for r in range(2)]
 
     def sums_outgrow(self, sums: list[Float32], limit: float) -> list[Boolean]:
-        """NaN counts as too large. So does any sum under a huge maximum, which is right only with the peaks."""
+        """NaN counts as too large. So does any sum under a huge maximum, which needs `recentre`."""
         return [~(sums[r] <= limit) | is_huge(self.maximum[r]) for r in range(2)]
 
+    def offsets(self) -> list[Float32]:
+        """What `exponentiate` subtracts, as a rule."""
+        return [self.maximum[0], self.maximum[1]]
+
+    @cute.jit
+    def recentre(self, scores: cute.Tensor, peaks: list[Float32], scale: Float32) -> list[Float32]:
+        """The offsets for any row. A huge one's scores first lose their peak, which is exact where it matters."""
+        offsets = self.offsets()
+        huge = [needs_recentring(peaks[0], scale), needs_recentring(peaks[1], scale)]
+        if any_in_warp(huge):
+            for r in cutlass.range_constexpr(2):
+                shift = Float32(cutlass.select_(huge[r], peaks[r], 0.0))
+                row_of(scores, r).store(row_of(scores, r).load() - shift)
+                offsets[r] -= logit_of(shift, scale)
+        return offsets
+
     def exponentiate(
-        self, scores: cute.Tensor, scale: Float32, p: cute.Tensor, peaks: list[Float32] | None = None
+        self, scores: cute.Tensor, scale: Float32, offsets: list[Float32], p: cute.Tensor
     ) -> list[Float32]:
         """Writes P and returns this thread's sums of it. The scores and the state stay as they are."""
         exact = cute.make_rmem_tensor_like(scores)
         for r in range(2):
-            factor, offset = exponent_terms(peaks[r], scale, self.maximum[r]) if peaks else (scale, self.maximum[r])
-            row_of(exact, r).store(exp2(row_of(scores, r).load() * factor - offset))
+            row_of(exact, r).store(exp2(row_of(scores, r).load() * scale - offsets[r]))
         narrow(exact, p)
         return [row_of(exact, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
@@ -113,6 +142,10 @@ def row_softmax() -> RowSoftmax:
 
 def thread_peaks(scores: cute.Tensor) -> list[Float32]:
     return [row_of(scores, r).load().reduce(cute.ReductionOp.MAX, -Float32.inf, 0) for r in range(2)]
+
+
+def needs_recentring(peak: Float32, scale: Float32) -> Boolean:
+    return is_huge(logit_of(peak, scale)) & (peak > -Float32.inf)
 
 
 def any_in_warp(due: list[Boolean]) -> Boolean:

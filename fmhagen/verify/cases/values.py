@@ -42,7 +42,7 @@ def negative_logits(trial: Trial) -> None:
 def growing_maximum(trial: Trial) -> None:
     """Scores that rise with each KV tile, by steps on both sides of a threshold for rescaling."""
     interface = trial.interface
-    for step in (0.5, 3, 5.4, 100):
+    for step in (0.5, 3, 5.4, 22, 100):
         q, k, _ = inputs = _exact(trial.inputs(interface.tile_q + 5, 9 * interface.tile_kv - 3, heads=(3, 1)))
         rows, keys = (torch.arange(tensor.shape[1], device=trial.device) for tensor in (q, k))
         # In the first head every row rises. In the second some fall, and in the third a few rise alone in their warp.

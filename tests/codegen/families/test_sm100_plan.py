@@ -66,7 +66,7 @@ def test_a_layout_that_is_too_wide_gets_the_fixes_that_fit(spec):
 def test_defaults(spec, head_dim, tile_q, p_in_s, v_slices, polynomial):
     plan = plan_file(spec(head_dim)).main
     assert (plan.tile_q, plan.p_in_s, plan.v_slices) == (tile_q, p_in_s, v_slices)
-    assert (plan.tmem["s"].stages, plan.rescale_threshold, plan.polynomial_exp2 > 0) == (2, 8, polynomial)
+    assert (plan.tmem["s"].stages, plan.rescale_threshold, plan.polynomial_exp2 > 0) == (2, 32, polynomial)
 
 
 def test_every_multiple_of_8_plans_with_a_ring_that_can_load_ahead(spec):
