@@ -1,5 +1,6 @@
 """Reads a spec file into plain values, and remembers where each key was written."""
 
+import contextlib
 import json
 import re
 import unicodedata
@@ -66,11 +67,16 @@ class Document:
 def read_document(path: Path) -> Document:
     if path.suffix == ".py":
         raise refuse_file(path, "this is a module: give the spec that its first line names")
+    with file_errors(path, "read the spec"), path.open("rb") as file:
+        return decode_document(file.read(MAX_BYTES + 1), str(path))
+
+
+@contextlib.contextmanager
+def file_errors(path: Path, action: str) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            return decode_document(file.read(MAX_BYTES + 1), str(path))
+        yield
     except OSError as error:
-        raise refuse_file(path, f"cannot read the spec: {error.strerror}") from None
+        raise refuse_file(path, f"cannot {action}: {error.strerror}") from None
 
 
 def decode_document(data: bytes, path: str) -> Document:

@@ -19,16 +19,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Importing only the command that was asked for keeps `build` quick.
     args = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
     try:
-        return int(args.run(args))
+        status = int(args.run(args))
+        sys.stdout.flush()
+        return status
     except SpecError as error:
         print(error, file=sys.stderr)
-    except BrokenPipeError:  # as in `fmhagen schema | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (KernelError, OSError) as error:
+    except KernelError as error:
         print(f"fmhagen: error: {error}", file=sys.stderr)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # as in `fmhagen schema | head`
+            place = f"{error.filename}: " if error.filename else ""
+            print(f"fmhagen: error: {place}{error.strerror or error}", file=sys.stderr)
+        _end_output()
     except KeyboardInterrupt:
         return 130
     return 1
+
+
+def _end_output() -> None:
+    """Drops what cannot be written, or Python would try again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 Each outcome has a file of its own, so that records made on other machines or branches merge by copying.
 """
 
+import os
 import sysconfig
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from typing import Literal
 import pydantic
 
 from fmhagen.codegen.emit.build import module_path, write
+from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.runtime.interface import Record
 from fmhagen.runtime.module import digest_of
 from fmhagen.runtime.store.bundle import bundle_in_use
@@ -32,7 +34,7 @@ def record_path(module: Path, emulated: bool) -> Path:
 def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bool) -> str:
     """Records the outcome for the spec or module `source`, and returns a line that says where, or why not."""
     module = source if source.suffix == ".py" else module_path(source)
-    if module.resolve().is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):
+    if Path(os.path.realpath(module)).is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):
         return "not recorded: the module belongs to an installed package"
     if not module.is_file() or digest_of(module.read_text("utf-8", "replace")) != target.module.digest:
         return f"not recorded: {module} is missing or stale; run `fmhagen build` first"
@@ -42,8 +44,8 @@ def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bo
     path = record_path(module, target.emulator is not None)
     try:
         write({path: record.model_dump_json(indent=2) + "\n"})
-    except OSError as error:
-        return f"not recorded: cannot write {path}: {error.strerror}"
+    except SpecError as error:
+        return f"not recorded: {str(error).replace(': error:', ':')}"
     return f"recorded in {path}"
 
 

@@ -89,7 +89,8 @@ def _kernels(root: Path, commit: str | None) -> dict[Path, Version]:
         try:
             if commit:
                 return decode_text(_git(root, "cat-file", "blob", f"{commit}:{path}"))
-            return decode_text((root / path).read_bytes()) if (root / path).resolve().is_relative_to(root) else ""
+            file = Path(os.path.realpath(root / path))
+            return decode_text(file.read_bytes()) if file.is_relative_to(root) else ""
         except (KernelError, OSError):  # a spec that is gone
             return ""
 
