@@ -10,6 +10,7 @@ from fmhagen.codegen.emit.build import plan_file, write
 from fmhagen.codegen.report import explain, picture
 from fmhagen.codegen.spec.errors import refuse_file
 from fmhagen.loading.sources import path_of
+from fmhagen.runtime.errors import file_errors
 from fmhagen.workbench import layouts
 
 
@@ -41,7 +42,8 @@ def _draw(file: Path, svg: str) -> None:
     if file.is_file() and file.stat().st_size and picture.MARK.encode() not in file.read_bytes()[:100]:
         raise refuse_file(file, "it exists and was not drawn by fmhagen; name another file")
     if file.exists() and not file.is_file():  # such as /dev/stdout
-        file.write_text(svg, encoding="utf-8")
+        with file_errors(f"write {file}"):
+            file.write_text(svg, encoding="utf-8")
     else:
         write({file: svg})
     print(f"wrote {file}", file=sys.stderr)

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import itertools
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from fmhagen.codegen.spec.errors import printable, refuse_file
 from fmhagen.loading.sources import path_of
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.store.bundle import Bundle
+from fmhagen.runtime.store.scratch import scratch
 from fmhagen.tune import race
 from fmhagen.tune.candidates import Candidate, candidates
 from fmhagen.tune.worker import Worker
@@ -85,8 +85,8 @@ def _compile(field: Sequence[Candidate], bundle: Bundle) -> list[Candidate]:
 
 
 def _tune(field: Sequence[Candidate], args: argparse.Namespace) -> tuple[str, race.Result]:
-    with tempfile.TemporaryDirectory(prefix="fmhagen-") as scratch:
-        bundle = Bundle(args.bundle or Path(scratch))
+    with scratch() as folder:
+        bundle = Bundle(args.bundle or folder)
         if args.bundle and not bundle.entries():
             raise KernelError(f"{args.bundle} holds no kernels: run `fmhagen tune` with --compile-only first")
         make = functools.partial(_track, field[0].target, bundle.folder, args.seq, args.batch, args.heads)

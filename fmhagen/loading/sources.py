@@ -1,11 +1,13 @@
 """From what a user names (a spec, a folder, a shipped name or a generated module) to what the runtime takes."""
 
+import contextlib
 import difflib
 import functools
 import hashlib
 import inspect
 import json
 import os
+import stat
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +17,7 @@ import fmhagen.codegen
 import fmhagen.specs
 from fmhagen.codegen.emit.build import find_specs, module_text
 from fmhagen.codegen.spec.document import Document, read_document
-from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.errors import KernelError, file_errors
 from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.module import Module, Origin
 from fmhagen.runtime.store.target import Target
@@ -30,7 +32,8 @@ def shipped_specs() -> dict[str, Path]:
 def module_of(source: Source) -> Module:
     path = path_of(source)
     if path.suffix == ".py":
-        return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
+        with file_errors(f"read {path}"):
+            return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
     return replace(Module.parse(path.stem, module_text(path)), origin=origin_of(read_document(path)))
 
 
@@ -69,7 +72,8 @@ def paths_of(arguments: Iterable[str]) -> list[Path]:
 
 
 def _expand(path: Path) -> list[Path]:
-    return find_specs([path]) if path.is_dir() else [path]
+    with file_errors(f"read {path}"):
+        return find_specs([path]) if path.is_dir() else [path]
 
 
 def path_of(source: Source) -> Path:
@@ -78,8 +82,9 @@ def path_of(source: Source) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"spec must be a path, a shipped name or a generated module, not {type(source).__name__}")
     path = Path(source)
-    if path.is_file():
-        return path
+    with file_errors(f"read {path}"), contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        if stat.S_ISREG(path.stat().st_mode):
+            return path
     if path.suffix or len(path.parts) > 1:
         raise KernelError(f"there is no file {path}")
     shipped = shipped_specs()

@@ -1,7 +1,9 @@
 """Runs an object's methods in a child process. After a kernel faults or hangs, its process can run no other."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -53,8 +55,16 @@ class Worker:
         return result
 
 
+def _end_with_parent() -> None:
+    """A parent that a signal ends closes nothing, and a kernel that hangs would keep the GPU."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _serve(make: Callable[[], object], connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         served = make()
         connection.send((None, None))

@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import os
 import platform
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,21 +17,27 @@ import filelock
 import pydantic
 
 from fmhagen.runtime import format_1
-from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.errors import KernelError, file_errors
 from fmhagen.runtime.interface import Arch, Record
 from fmhagen.runtime.module import Module, Origin, file_stem, first_fault
-from fmhagen.runtime.store import compiler
+from fmhagen.runtime.store import compiler, settings
+from fmhagen.runtime.store.scratch import scratch
 from fmhagen.runtime.store.target import Target
 
 # Covers the manifest's fields, a module's INTERFACE and the way a library is called. Every later release must go on
 # reading each format. Format 2 added declared arguments, and a checksum of each module's file.
 FORMAT = 2
+LEASE = 15  # seconds after which a lock is taken from a holder that has fallen silent on another host
 
 
 class Toolchain(Record):
     dsl: str
     cuda: str = pydantic.Field(pattern=r"^\d+\.\d+$")
     machine: str
+
+    def suits_driver(self) -> bool:
+        """True also on a host with no driver, which compiles for others."""
+        return not 0 < compiler.driver_major() < int(self.cuda.partition(".")[0])
 
 
 class Entry(Record):
@@ -66,9 +71,9 @@ class _Kept(Record):
 
     def read(self, folder: Path) -> Module | None:
         """None unless the file is whole."""
-        with contextlib.suppress(FileNotFoundError, KernelError):
-            text = (folder / self.file).read_text(encoding="utf-8", errors="replace")
-            if _sha256(text.encode()) == self.sha256 if self.sha256 else format_1.digest(text) == self.digest:
+        with contextlib.suppress(OSError, KernelError):
+            text = (content := (folder / self.file).read_bytes()).decode(errors="replace")
+            if _sha256(content) == self.sha256 if self.sha256 else format_1.digest(text) == self.digest:
                 return Module.parse(self.name, text)
         return None
 
@@ -93,9 +98,9 @@ class Bundle:
 
     def library(self, target: Target) -> Path:
         """The target's library, checked against the manifest."""
-        if not self.manifest.is_file():
-            raise KernelError(f"{self.folder} is not a bundle, as it has no manifest.json: {self._remedy(target)}")
         entries = self.entries()
+        if not entries and not self.manifest.is_file():
+            raise KernelError(f"{self.folder} is not a bundle, as it has no manifest.json: {self._remedy(target)}")
         if target.key not in entries:
             raise KernelError(f"the bundle {self.folder} {_absence(target, entries)}: {self._remedy(target)}")
         if fault := self._fault(entries[target.key]):
@@ -104,7 +109,7 @@ class Bundle:
 
     def module_of(self, spec: str) -> Module | None:
         """The module that was compiled for the spec of this digest, if one was."""
-        kept = self._read().specs.get(spec) if self.manifest.is_file() else None
+        kept = self._read().specs.get(spec)
         if kept is None:
             return None
         if (module := kept.read(self.folder)) is None:
@@ -114,12 +119,15 @@ class Bundle:
             )
         return replace(module, origin=Origin(spec, kept.generator))
 
-    def ensure(self, target: Target) -> Entry:
+    def ensure(self, target: Target, within: Path | None = None) -> Entry:
         """Compile the target into the bundle, unless the installed DSL has already done so."""
         entry = self.entries().get(target.key)
-        if not entry or entry.toolchain.dsl != compiler.dsl_version() or self._fault(entry):
-            with tempfile.TemporaryDirectory(prefix="fmhagen-") as workdir:
-                entry = self.add(target, compiler.compile_module(target.module, Path(workdir), target.emulator))
+        if not entry or not self._is_current(entry):
+            with (
+                scratch(within) as workdir,
+                file_errors(f"compile {target} in {workdir}", "make room there, or set TMPDIR to another folder"),
+            ):
+                entry = self.add(target, compiler.compile_module(target.module, workdir, target.emulator))
         if target.module.origin:
             self._keep(target.module, target.module.origin)
         return entry
@@ -128,12 +136,14 @@ class Bundle:
     def compiling(self, targets: Iterable[Target]) -> Iterator[list[Future[Entry]]]:
         """Runs `ensure` on every core, and gives a future for each target."""
         compiler.dsl_version()  # these two would fail for every target alike
-        self.entries()
+        with self._changing():
+            pass
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
-        try:
-            yield [pool.submit(self.ensure, target) for target in targets]
-        finally:
-            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not start the next kernel
+        with pool, scratch() as folder:  # the children end first, so that Ctrl-C waits for none
+            try:
+                yield [pool.submit(self.ensure, target, folder) for target in targets]
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def add(self, target: Target, build: compiler.Build) -> Entry:
         library = build.library.read_bytes()
@@ -148,10 +158,9 @@ class Bundle:
             seconds=round(build.seconds, 1),
             lints=build.lints,
         )
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.folder / ".lock"):
-            manifest = self._read()
-            replaced = manifest.kernels.get(target.key)
+        with self._changing() as manifest:
+            if (replaced := manifest.kernels.get(target.key)) and self._is_current(replaced):
+                return replaced  # another writer was quicker, and its library may be in use
             manifest.kernels[target.key] = entry
             self._put(self.folder / entry.file, library)
             self._write(manifest)
@@ -166,55 +175,71 @@ class Bundle:
     def _keep(self, module: Module, origin: Origin) -> None:
         content = module.text.encode()
         kept = _Kept(name=module.name, digest=module.digest, generator=origin.generator, sha256=_sha256(content))
-        with filelock.FileLock(self.folder / ".lock"):
-            manifest = self._read()
+        with self._changing() as manifest:
             if not (path := self.folder / kept.file).is_file() or path.read_bytes() != content:
                 self._put(path, content)
             if manifest.specs.get(origin.spec) != kept:
                 manifest.specs[origin.spec] = kept
                 self._write(manifest)
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[_Manifest]:
+        self._read()  # a folder that is not ours is left as it is
+        with file_errors(f"write to {self.folder}"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with lock(self.folder / ".writing"):
+                yield self._read()
+
     def _write(self, manifest: _Manifest) -> None:
         self._put(self.manifest, manifest.model_copy(update={"format": FORMAT}).model_dump_json(indent=2).encode())
 
     def _read(self) -> _Manifest:
         afresh = "compile the kernels into a new folder"
+        with file_errors(f"read {self.manifest}"):
+            try:
+                text = self.manifest.read_bytes()
+            except FileNotFoundError:
+                return _Manifest(format=FORMAT, kernels={}, specs={})
         try:
-            text = self.manifest.read_bytes()
             if not 1 <= (found := _Versioned.model_validate_json(text).format) <= FORMAT:
                 raise KernelError(f"{self.manifest} has format {found}, and this fmhagen reads 1 to {FORMAT}: {afresh}")
             return _Manifest.model_validate_json(text)
-        except FileNotFoundError:
-            return _Manifest(format=FORMAT, kernels={}, specs={})
         except pydantic.ValidationError as error:
             raise KernelError(f"{self.manifest} is damaged ({first_fault(error)}): {afresh}") from None
 
+    def _is_current(self, entry: Entry) -> bool:
+        toolchain = entry.toolchain
+        return toolchain.dsl == compiler.dsl_version() and toolchain.suits_driver() and not self._fault(entry)
+
     def _fault(self, entry: Entry) -> str | None:
-        library = self.folder / entry.file
         if entry.toolchain.machine != platform.machine():
             return f"was compiled for an {entry.toolchain.machine} host, and this one is {platform.machine()}"
-        if not library.is_file():
-            return f"has lost its library {entry.file}"
-        if _sha256(library.read_bytes()) != entry.sha256:
-            return f"is damaged, as {entry.file} does not match its checksum"
-        return None
+        try:
+            whole = _sha256((self.folder / entry.file).read_bytes()) == entry.sha256
+        except OSError as error:
+            return f"has lost its library {entry.file} ({error.strerror})"
+        return None if whole else f"is damaged, as {entry.file} does not match its checksum"
 
     def _remedy(self, target: Target) -> str:
         return f"run `fmhagen compile SPEC -o {self.folder}{' --emulate' if target.emulator else ''}`"
 
     def _put(self, path: Path, content: bytes) -> None:
-        # One fixed name is enough under the lock, and the next writer reclaims what a killed one left.
-        incoming = self.folder / ".incoming"
-        with incoming.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        incoming.replace(path)
+        with scratch(self.folder) as drafts:
+            with (drafts / path.name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            (drafts / path.name).replace(path)
 
 
 def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
-    folder = folder or os.environ.get("FMHAGEN_BUNDLE")
+    folder = folder or settings.folder_in("FMHAGEN_BUNDLE")
     return Bundle(Path(folder)) if folder else None
+
+
+def lock(path: Path) -> filelock.SoftFileLease:
+    """Not flock, which on some network mounts fails or excludes nobody."""
+    return filelock.SoftFileLease(path, lease_duration=LEASE)
 
 
 def _sha256(content: bytes) -> str:

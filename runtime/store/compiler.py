@@ -1,14 +1,18 @@
 """From a module's text to a shared library. It takes the DSL and a C compiler, but no GPU and no CUDA toolkit."""
 
+import contextlib
+import ctypes
 import importlib.metadata
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +20,8 @@ from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ELEMENTS
 from fmhagen.runtime.module import Module, file_stem
 from fmhagen.runtime.store.cubin import registers_and_spills
+from fmhagen.runtime.store.lints import findings
+from fmhagen.runtime.store.scratch import run_in
 from fmhagen.runtime.store.target import Emulator
 
 DSL_PACKAGE = "nvidia-cutlass-dsl"
@@ -54,7 +60,7 @@ def compile_module(module: Module, workdir: Path, emulator: Emulator | None = No
 def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: Emulator | None = None) -> Build:
     """Run a Python script that ends in `trace.export`, and link what it wrote."""
     dsl_version()
-    cc = c_compiler()
+    cc = shlex.split(c_compiler())
     workdir = workdir.resolve()
     start = time.monotonic()
     python = [sys.executable, "-P", "-Wdefault"]
@@ -66,8 +72,8 @@ def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: 
     image = emulator.link_inputs(ptx.read_text(), workdir) if emulator else []
     entry = [str(Path(__file__).with_name("entry.c")), *(f"-I{folder}" for folder in toolchain["headers"])]
     # cudart stays out of the link: the loader supplies the copy that torch brings.
-    link = [cc, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "kernel.so", "kernel.o", *entry, *image]
-    _run([*link, toolchain["archive"]], workdir, f"the C compiler failed to link {command[-1].stem}")
+    link = [*cc, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "kernel.so", "kernel.o", *entry, *image]
+    _run([*link, toolchain["archive"]], workdir, f"the C compiler failed to link {command[-1].stem}", os.environ)
     return Build(library, ptx, cubin, toolchain["cuda"], *registers_and_spills(cubin), seconds, _findings(lints))
 
 
@@ -87,34 +93,57 @@ def dsl_version() -> str:
     return version
 
 
+def driver_major() -> int:
+    """The newest CUDA that this host's driver runs, or 0 if it has none. The DSL compiles for none newer."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
 def c_compiler() -> str:
-    if cc := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
-        return cc
-    raise KernelError(f"linking a kernel needs a C compiler, and PATH has no `cc`: install gcc, {_OR_A_BUNDLE}")
+    """Its command, quoted as for a shell. CC may hold a name, a path, or either with arguments."""
+    setting = os.environ.get("CC", "").strip()
+    commands = [[setting]] if setting else [["cc"], ["gcc"], ["clang"]]
+    with contextlib.suppress(ValueError):  # an open quote
+        commands += filter(None, [shlex.split(setting)])
+    for program, *arguments in commands:
+        if found := shutil.which(os.path.expanduser(program)):  # noqa: PTH111  # Path would drop a leading ./
+            return shlex.join([str(Path(found).absolute()), *arguments])
+    lack = f"CC is {setting}, which is no program: mend it" if setting else "PATH has no `cc`: install gcc or set CC"
+    raise KernelError(f"linking a kernel needs a C compiler, and {lack}, {_OR_A_BUNDLE}")
 
 
 def _findings(output: str) -> str:
     """The lints' output without one remark on code size, which takes a warp role's persistent loop for unrolling."""
-    findings = re.split(r"^(?=warning|error)", output, flags=re.MULTILINE)
-    return "".join(text for text in findings if not text.startswith("warning[NvvmDiagHugeUnrolledLoop]")).strip()
+    return "\n".join(text for text in findings(output) if not text.startswith("warning[NvvmDiagHugeUnrolledLoop]"))
 
 
 def _dsl_environment(arch: str) -> dict[str, str]:
     # The user's own DSL settings would change the kernel without changing its key.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
     ours = {"CUTE_DSL_ARCH": arch, "CUTE_DSL_COMPILER_OPT": "warnings{nvvm}", "CUTE_DSL_DISABLE_FILE_CACHING": "1"}
-    return kept | ours
+    return kept | ours | {"PYTHONPATH": _python_path()}
 
 
-def _run(command: Sequence[str | Path], workdir: Path, failure: str, environment: dict[str, str] | None = None) -> str:
+def _python_path() -> str:
+    """Where we import from. Any name may be in use in the working folder or the program's, so those come last."""
+    standard = [sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")]
+    own = [Path(), Path(os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or "/")).parent]
+    folders: dict[str, bool] = {}
+    for entry in [*standard, *sys.path]:
+        with contextlib.suppress(OSError, TypeError):  # as imports do, pass over what is gone or is no path
+            folders[str(Path(entry).absolute())] = any(map(Path(entry).samefile, filter(os.path.isdir, own)))
+    return os.pathsep.join(folder for folder in sorted(folders, key=folders.__getitem__) if os.pathsep not in folder)
+
+
+def _run(command: Sequence[str | Path], workdir: Path, failure: str, environment: Mapping[str, str]) -> str:
     """Run a tool and return what it printed, without colours."""
     try:
-        done = subprocess.run(
-            command, cwd=workdir, env=environment, capture_output=True, errors="replace", timeout=TIME_LIMIT
-        )
+        done = run_in(workdir, command, environment, TIME_LIMIT)
     except subprocess.TimeoutExpired:
         raise KernelError(f"{failure}: it did not finish in {TIME_LIMIT} s") from None
     output = re.sub(r"\x1b\[[\d;]*m", "", done.stdout + done.stderr).strip()
     if done.returncode != 0:
-        raise KernelError(f"{failure} (status {done.returncode}):\n{output}")
-    return output
+        raise KernelError(f"{failure} in {workdir} (status {done.returncode}):\n{output}")
+    return output.replace(f"{workdir}/", "")  # findings are kept, and the folder is not

@@ -16,13 +16,13 @@ from fmhagen.cli import main
 from fmhagen.codegen.emit import build
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.spec.document import parse_document
-from fmhagen.loading import serving, sources
+from fmhagen.loading import rendered, serving, sources
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime import loader
-from fmhagen.runtime.store import compiler
 from fmhagen.runtime.store.bundle import Bundle
 from tests.runtime.store.test_compile import pretend_gpus
 from tests.support.fakes import TOY
+from tests.support.machine import pretend_compiler
 
 SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 64\n"
 
@@ -30,20 +30,12 @@ SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 64\n"
 @pytest.fixture(autouse=True)
 def compilations(monkeypatch, tmp_path):
     """The real loader, cache and bundles, around a compiler and a launch that do nothing."""
-    done = []
-
-    def compile_module(module, workdir, emulator):
-        done.append(module.name)
-        (workdir / "library").write_text(module.digest)
-        return compiler.Build(workdir / "library", None, None, "13.0", 32, 0, 1.0, "")
-
     pretend_gpus(monkeypatch, (9, 0))
-    monkeypatch.setattr(compiler, "compile_module", compile_module)
     monkeypatch.setattr(loader, "open_library", lambda library, function: lambda *arguments: None)
     monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(tmp_path / "cache"))
     for name in ("FMHAGEN_RECORD", "FMHAGEN_NO_COMPILE"):
         monkeypatch.delenv(name, raising=False)
-    return done
+    return pretend_compiler(monkeypatch)
 
 
 @pytest.fixture
@@ -153,7 +145,7 @@ def bundled(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_a_bundle_serves_its_spec_with_no_rendering_under_any_name_or_comment(bundled, tmp_path, monkeypatch):
     spec, bundle = bundled
-    monkeypatch.setattr(serving, "render", None)
+    monkeypatch.setattr(rendered, "render", None)
     (tmp_path / "moved.yaml").write_text(f"# a comment\n{SPEC}")
     first, moved = fmhagen.load(spec, bundle), fmhagen.load(tmp_path / "moved.yaml", bundle)
     assert (moved.name, moved.key) == ("moved", first.key)
@@ -174,7 +166,23 @@ def test_a_bundle_does_not_serve_a_spec_that_has_changed(bundled, edit, error, m
         fmhagen.load(spec, bundle)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes() + b"\xff")])
+def replacing(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+DAMAGE = {
+    "lost": Path.unlink,
+    "a loop": lambda path: (path.unlink(), path.symlink_to(path.name)),
+    "longer": lambda path: path.write_bytes(path.read_bytes() + b"\xff"),
+    "NUL in the header": replacing(b"Generated", b"Gener\0ted"),
+    "header": replacing(b"Generated", b"Generates"),
+    "docstring": replacing(b"Choices", b"Choicer"),
+    "comment": replacing(b"# fmhagen's", b"# fmhagen'z"),
+    "line end": replacing(b"\n", b"\r"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_module_is_refused_by_name_and_compiling_mends_it(bundled, damage, compilations):
     spec, bundle = bundled
     damage(next(bundle.glob("*.py")))
@@ -192,7 +200,7 @@ def test_a_bundle_outlives_an_upgrade_and_warns_only_if_its_kernel_differs(bundl
     assert fmhagen.load(spec, bundle).key == old
 
     monkeypatch.setattr(sources, "generator_digest", lambda: "a version that writes another")
-    for user in (serving, build):
+    for user in (rendered, build):
         monkeypatch.setattr(user, "render", lambda plan: render(plan) + "FASTER = True\n")
     with pytest.warns(UserWarning, match="mine in the bundle .* another version of fmhagen"):
         assert fmhagen.load(spec, bundle).key == old
@@ -216,7 +224,7 @@ def test_a_record_that_cannot_be_written(tmp_path, monkeypatch):
 
 def test_a_module_is_rendered_again_only_if_damaged_or_stale(tmp_path, monkeypatch):
     renders = []
-    monkeypatch.setattr(serving, "render", lambda plan: renders.append(plan) or render(plan))
+    monkeypatch.setattr(rendered, "render", lambda plan: renders.append(plan) or render(plan))
     (tmp_path / "mine.yaml").write_text(SPEC)
     digest = module_of(tmp_path / "mine.yaml").digest
 

@@ -40,11 +40,11 @@ def scripted(monkeypatch):
     def run(script, *arguments):
         keys = set()
 
-        def ensure(bundle, target):
+        def ensure(bundle, target, within):
             if ScriptedTrack(script).fate(target) == "does not compile":
                 raise KernelError("the DSL failed\nat length")
             keys.add(target.key)
-            return SimpleNamespace(spill_bytes=0)
+            return SimpleNamespace(spill_bytes=0, lints="")
 
         monkeypatch.setattr(Bundle, "ensure", ensure)
         monkeypatch.setattr(Bundle, "entries", lambda bundle: keys)

@@ -19,6 +19,7 @@ from fmhagen.runtime.store.cache import cached_library
 from fmhagen.runtime.store.target import Target
 from tests.support import ROOT
 from tests.support.fakes import TOY
+from tests.support.machine import pretend_compiler
 
 TARGET = Target(module_of(TOY))
 
@@ -53,16 +54,8 @@ print(cache.cached_library(target.Target(module.Module.parse("toy", toy.read_tex
 
 @pytest.fixture(autouse=True)
 def compilations(monkeypatch, tmp_path):
-    done = []
-
-    def compile_module(module, workdir, emulator):
-        done.append(module.name)
-        (workdir / "library").write_text(f"library {len(done)} of {module.digest}")
-        return compiler.Build(workdir / "library", None, None, "13.0", 32, 0, 1.0, "")
-
-    monkeypatch.setattr(compiler, "compile_module", compile_module)
     monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(tmp_path / "cache"))
-    return done
+    return pretend_compiler(monkeypatch)
 
 
 @pytest.fixture

@@ -10,12 +10,14 @@ import yaml
 
 import fmhagen
 from fmhagen.api.kernels import forget_kernels
+from fmhagen.cli import main
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime import format_1, loader
 from fmhagen.runtime.interface import Argument
 from fmhagen.workbench import records
 from tests.runtime.store.test_compile import pretend_gpus
 from tests.support import GOLDEN
+from tests.support.machine import pretend_compiler
 from tools.released.__main__ import parameters
 
 pytest_plugins = ["tests.support.doubles"]
@@ -101,6 +103,17 @@ def test_a_released_spec_builds_to_a_kernel_with_the_same_arguments(name, tmp_pa
     assert parameters(module.text).split(", ") == ["self", *tensors, *scalars]
     declared = format_1.declarations(module.interface.model_dump() | {"tensors": module.interface.tensors})
     assert module.interface.arguments == {name: Argument(*row) for name, row in declared.items()}
+
+
+def test_a_nul_in_a_modules_header_is_refused_and_compiling_mends_it(launches, tmp_path, monkeypatch):
+    (spec := tmp_path / "served.yaml").write_text(SPEC)
+    (module,) = tmp_path.glob("kernels/*.py")
+    module.write_bytes(module.read_bytes().replace(b"# The", b"# \0he", 1))
+    with pytest.raises(fmhagen.KernelError, match=r"served in the bundle .* is damaged"):
+        fmhagen.load(spec)
+    pretend_compiler(monkeypatch)
+    assert main(["compile", str(spec), "-o", str(module.parent)]) == 0
+    assert fmhagen.load(spec).name == "served"
 
 
 def test_a_record_of_format_1_holds_for_its_module(tmp_path):
