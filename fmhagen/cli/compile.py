@@ -4,7 +4,6 @@ A machine that has the bundle runs them with neither the DSL nor a C compiler. T
 """
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from fmhagen.cli import arguments
 from fmhagen.loading.sources import targets_of
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.store import lints
 from fmhagen.runtime.store.bundle import Bundle, Entry
 from fmhagen.runtime.store.target import Target
 
@@ -48,13 +48,9 @@ def _report(target: Target, job: Future[Entry]) -> bool:
         tqdm.write(f"{target}: error: {error}", file=sys.stderr)
         return False
     costs = f"{entry.registers} registers, {entry.spill_bytes} bytes of spills"
-    tqdm.write(f"{target}: {costs}, compiled in {entry.seconds} s")
+    calm, others = lints.report(entry.lints, target.module.constants)
+    tqdm.write(f"{target}: {costs}, compiled in {entry.seconds} s\n{calm}".rstrip())
     sys.stdout.flush()
-    for headline in _headlines(entry.lints):
-        tqdm.write(f"  {headline}", file=sys.stderr)
+    if others:
+        tqdm.write(others, file=sys.stderr)
     return True
-
-
-def _headlines(lints: str) -> list[str]:
-    """A finding runs to many lines, and repeats for each place. The manifest has the whole text."""
-    return list(dict.fromkeys(re.findall(r"^(?:warning|error).*", lints, flags=re.MULTILINE) or lints.splitlines()))

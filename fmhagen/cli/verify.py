@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 from fmhagen.cli import arguments
 from fmhagen.loading.sources import paths_of, target_of
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.store import lints
+from fmhagen.runtime.store.bundle import bundle_in_use
+from fmhagen.runtime.store.cache import cached_bundle
 from fmhagen.runtime.store.target import Target
 from fmhagen.workbench import records
 
@@ -47,11 +50,19 @@ def run(args: argparse.Namespace) -> int:
             print(f"fmhagen: error: {error}", file=sys.stderr)
             failed.append(target.module.name)
             continue
+        _report_lints(target, args.bundle)
         if not _report_and_record(path, target, kernel, args):
             failed.append(target.module.name)
     summary = f"{len(targets) - len(failed)} of {len(targets)} kernels passed"
     print(f"{summary}; failed: {', '.join(failed)}" if failed else summary)
     return 1 if failed else 0
+
+
+def _report_lints(target: Target, bundle: Path | None) -> None:
+    """A kernel that is compiled into the cache has shown them to nobody. False alarms are left out."""
+    entry = (bundle_in_use(bundle) or cached_bundle(target)).entries().get(target.key)
+    if entry and (others := lints.report(entry.lints, target.module.constants)[1]):
+        print(others, file=sys.stderr)
 
 
 def _report_and_record(path: Path, target: Target, kernel: "Kernel", args: argparse.Namespace) -> bool:

@@ -1,9 +1,11 @@
 """Compiles the candidates, times each alone, and lets the best few take turns for the win."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.store import lints
 from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.tune.candidates import Candidate
 from fmhagen.tune.worker import Worker
@@ -26,8 +28,10 @@ def compile_all(field: Sequence[Candidate], bundle: Bundle) -> list[Candidate]:
     with bundle.compiling(candidate.target for candidate in field) as jobs:
         for number, job in enumerate(jobs):
             try:
-                spills = job.result().spill_bytes
+                spills = (entry := job.result()).spill_bytes
                 _progress(field, number, f"compiled, {spills} bytes of spills" if spills else "compiled")
+                if others := lints.report(entry.lints, field[number].target.module.constants)[1]:
+                    print(others, file=sys.stderr)
                 compiled.append(field[number])
             except KernelError as error:
                 _progress(field, number, _failure(error))
