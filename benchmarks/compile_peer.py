@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -53,7 +54,9 @@ def call_with_fake_tensors(forward: Any, row: Row) -> None:
 def link(compiled: Any, library: Path) -> None:
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         trace.write_object(compiled, file.name)
-        subprocess.run([c_compiler(), "-shared", "-o", library, file.name, trace.runtime_archive()], check=True)
+        subprocess.run(
+            [*shlex.split(c_compiler()), "-shared", "-o", library, file.name, trace.runtime_archive()], check=True
+        )
 
 
 def main(peer: str, index_path: Path, labels: list[str]) -> None:

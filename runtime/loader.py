@@ -12,6 +12,7 @@ import torch
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ARCHITECTURES, architecture_with
+from fmhagen.runtime.store import compiler, settings
 from fmhagen.runtime.store.bundle import Bundle, bundle_in_use
 from fmhagen.runtime.store.cache import cached_library
 from fmhagen.runtime.store.target import Emulator, Target
@@ -24,9 +25,8 @@ def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, sp
     """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache. An error there quotes `spec`."""
     sm_counts = suitable_gpus(target)
     source = bundle_in_use(bundle)
-    may_compile = os.environ.get("FMHAGEN_NO_COMPILE", "") in ("", "0")
     try:
-        library = _bundled_library(source, target) if source else cached_library(target, may_compile)
+        library = _bundled_library(source, target) if source else cached_library(target, settings.may_compile())
     except KernelError as error:
         if not spec:
             raise
@@ -71,19 +71,13 @@ def open_library(library: Path, function: str = "kernel") -> Callable[..., None]
 def _bundled_library(bundle: Bundle, target: Target) -> Path:
     library = bundle.library(target)
     # With no driver to ask, the DSL compiles for the newest CUDA that it has.
-    needed, present = int(bundle.entries()[target.key].toolchain.cuda.partition(".")[0]), _driver_major()
+    needed, present = int(bundle.entries()[target.key].toolchain.cuda.partition(".")[0]), compiler.driver_major()
     if present < needed:
         raise KernelError(
             f"{target} in the bundle {bundle.folder} needs a driver for CUDA {needed}, and this one is for CUDA "
             f"{present}: update the driver, or compile on this machine"
         )
     return library
-
-
-def _driver_major() -> int:
-    version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
 
 
 def _launch_emulated(emulator: Emulator, library: Path, launch: Callable[..., None], *arguments: object) -> None:

@@ -1,5 +1,6 @@
 """`attention` as a custom op."""
 
+import html
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
     given = ops.received(tensors, keys)
-    options = Options(left, right, align, softcap, score, decode, num_splits, return_lse)
+    options = _unescaped(Options(left, right, align, softcap, score, decode, num_splits, return_lse))
     results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
     return results
 
@@ -47,13 +48,17 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
-    return Options(**{name: value for name, value in keywords.items() if name != "scale"})
+    return _unescaped(Options(**{name: value for name, value in keywords.items() if name != "scale"}))
+
+
+def _unescaped(options: Options) -> Options:
+    return options._replace(align=html.unescape(options.align), score=options.score and html.unescape(options.score))
 
 
 def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
-    arguments = arguments_of(given, _options(options))
+    arguments = arguments_of(given, settings := _options(options))
     inputs = {argument.key(name): argument for name, argument in arguments.items() if argument.role == "input"}
-    return Declared(inputs, [each for each in arguments.values() if each.role == "output"], options.get("score"))
+    return Declared(inputs, [each for each in arguments.values() if each.role == "output"], settings.score)
 
 
 ops.add_rules(_attend, _declare)

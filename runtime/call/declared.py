@@ -1,12 +1,16 @@
-"""The named dimensions of a custom op's call, from which its sharding and its arithmetic follow."""
+"""A custom op's arguments: the keys of its tensors, and the named dimensions that its rules follow from."""
 
-from collections.abc import Callable, Mapping, Sequence
+import html
+import string
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.interface import Argument, Sizes
+
+_HARMLESS = string.ascii_letters + string.digits + " _.,+-*/()[]'"
 
 
 class Declared(NamedTuple):
@@ -27,5 +31,14 @@ Declare = Callable[[Tensors, Mapping[str, Any]], Declared]  # takes the op's ten
 DECLARE: dict[Any, Declare] = {}  # for each op
 
 
+def escaped(text: str) -> str:
+    """Inductor pastes an op's strings into Python and C++ as they are. `html.unescape` gives the text back."""
+    return "".join(each if each in _HARMLESS else f"&#{ord(each)};" for each in text)
+
+
+def joined(keys: Iterable[str]) -> str:
+    return "|".join(escaped(key) for key in keys)
+
+
 def by_key(tensors: Sequence[Tensor], keys: str) -> dict[str, Tensor]:
-    return dict(zip(keys.split("\n"), tensors, strict=True))
+    return dict(zip(map(html.unescape, keys.split("|")), tensors, strict=True))

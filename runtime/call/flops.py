@@ -22,7 +22,7 @@ def register() -> None:
                 holder.flop_registry.setdefault(op.overloadpacket, functools.partial(_count, declare))
 
 
-def _count(declare: Declare, tensors: Sequence[Tensor], keys: str, *, out_val: Any, **options: Any) -> int:
+def _count(declare: Declare, tensors: Sequence[Tensor], keys: str, *, out_val: Sequence[Tensor], **options: Any) -> int:
     given = by_key(tensors, keys)
     *rows, head_dim = given["q"].shape
     seq_k = keys_a_sequence(declare(given, options).sizes(given))

@@ -14,13 +14,13 @@ from torch.autograd import forward_ad
 
 from fmhagen.runtime.call import flops
 from fmhagen.runtime.call.checks import check_dense
-from fmhagen.runtime.call.declared import DECLARE, Declare, by_key
+from fmhagen.runtime.call.declared import DECLARE, Declare, by_key, escaped, joined
 from fmhagen.runtime.call.kernel import Result
 from fmhagen.runtime.call.route import has_forward_mode
 from fmhagen.runtime.call.tensors import Tensors
 
 
-def add_rules(op: torch.library.CustomOpDef, declare: Declare) -> None:
+def add_rules(op: Any, declare: Declare) -> None:
     """Teaches vmap, DTensor and the flop counter an op."""
     op.register_vmap(functools.partial(_one_by_one, op))
     DECLARE[op._opoverload] = declare
@@ -37,7 +37,8 @@ def call_op(op: Any, given: Tensors, **options: Any) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling():
         flops.register()
     inputs = {key: tensor for key, tensor in given.items() if key != "out"}
-    result, *others = op(list(inputs.values()), "\n".join(inputs), **options)
+    options = {name: escaped(value) if isinstance(value, str) else value for name, value in options.items()}
+    result, *others = op(list(inputs.values()), joined(inputs), **options)
     if (out := given.get("out")) is not None:
         if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
             raise ValueError("out must have the shape, dtype and device of the result")

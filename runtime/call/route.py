@@ -39,7 +39,7 @@ def is_direct(given: Tensors) -> bool:
     return True
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether its values are what its memory holds, with nothing that torch must do first."""
     return type(tensor) in _PLAIN_TYPES and _keys_of(tensor).raw_repr() in _PLAIN_TENSOR
 

@@ -237,7 +237,7 @@ def bundle_in_use(folder: str | os.PathLike[str] | None) -> Bundle | None:
     return Bundle(Path(folder)) if folder else None
 
 
-def lock(path: Path) -> filelock.SoftFileLease:
+def lock(path: Path) -> filelock.BaseFileLock:
     """Not flock, which on some network mounts fails or excludes nobody."""
     return filelock.SoftFileLease(path, lease_duration=LEASE)
 

@@ -104,14 +104,14 @@ def driver_major() -> int:
 def c_compiler() -> str:
     """Its command, quoted as for a shell. CC may hold a name, a path, or either with arguments."""
     setting = os.environ.get("CC", "").strip()
-    commands = [[setting]] if setting else [["cc"], ["gcc"], ["clang"]]
+    commands = [[setting]]
     with contextlib.suppress(ValueError):  # an open quote
         commands += filter(None, [shlex.split(setting)])
-    for program, *arguments in commands:
+    for program, *arguments in [*commands, ["cc"], ["gcc"], ["clang"]]:
         if found := shutil.which(os.path.expanduser(program)):  # noqa: PTH111  # Path would drop a leading ./
             return shlex.join([str(Path(found).absolute()), *arguments])
-    lack = f"CC is {setting}, which is no program: mend it" if setting else "PATH has no `cc`: install gcc or set CC"
-    raise KernelError(f"linking a kernel needs a C compiler, and {lack}, {_OR_A_BUNDLE}")
+    lack = f"CC is {setting}, which is no program, and PATH has no `cc`" if setting else "PATH has no `cc`"
+    raise KernelError(f"linking a kernel needs a C compiler, and {lack}: install gcc or set CC, {_OR_A_BUNDLE}")
 
 
 def _findings(output: str) -> str:

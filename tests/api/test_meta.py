@@ -16,6 +16,7 @@ pytest_plugins = ["tests.support.doubles"]
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("FMHAGEN_RECORD", raising=False)
 
 
 @pytest.fixture

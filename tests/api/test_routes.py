@@ -95,7 +95,7 @@ TRACERS = {
     "make_fx": lambda function, example: make_fx(function)(*example),
     "make_fx before dispatch": lambda function, example: make_fx(function, pre_dispatch=True)(*example),
     "make_fx on symbols": lambda function, example: make_fx(function, tracing_mode="symbolic")(*example),
-    "jit.trace": lambda function, example: torch.jit.trace(function, example),
+    **({"jit.trace": torch.jit.trace} if hasattr(torch.jit, "trace") else {}),  # which torch 2.16 has dropped
     "functionalize": lambda function, example: torch.func.functionalize(function),
 }
 

@@ -87,6 +87,16 @@ def test_export(device):
     assert torch.equal(program.module()(*long), Layer()(*long))
 
 
+def test_inductor_takes_a_score_of_several_lines_as_text(device):
+    arguments, _ = problem("two-sided window", device)
+    arguments |= {"score": arguments["score"].replace(" - slope", "\n\t- slope"), "return_lse": True}
+    torch.compiler.reset()
+    compiled = torch.compile(fmhagen.attention, fullgraph=True)
+    torch.testing.assert_close(compiled(**arguments), fmhagen.attention(**arguments), rtol=0, atol=0)
+    with pytest.raises(fmhagen.SpecError, match='score"'):
+        compiled(**arguments | {"score": 'score"); \\\nraise SystemExit'})
+
+
 class Layers(torch.nn.Module):
     def __init__(self, kernel):
         super().__init__()
@@ -127,7 +137,7 @@ def test_gradients_are_refused_in_a_graph_too(loads):
 def test_a_graph_whose_kernel_is_not_loaded():
     options = {"scale": None, "return_lse": False, "num_splits": None}
     with pytest.raises(fmhagen.KernelError, match=r"call fmhagen\.load"):
-        torch.ops.fmhagen.launch(list(random(3, 1, 9, 2, 64)), "q\nk\nv", key="0" * 32, **options)
+        torch.ops.fmhagen.launch(list(random(3, 1, 9, 2, 64)), "q|k|v", key="0" * 32, **options)
 
 
 @pytest.mark.gpu

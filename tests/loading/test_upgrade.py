@@ -12,7 +12,6 @@ from fmhagen.codegen.emit.render import render
 from fmhagen.loading import rendered, sources
 from fmhagen.runtime import loader
 from fmhagen.runtime.store import compiler
-from tests.runtime.store.test_compile import pretend_gpus
 from tests.runtime.store.test_released_formats import SPEC
 from tests.support import GOLDEN
 from tests.support.machine import pretend_host
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.fixture(autouse=True)
 def spec(monkeypatch, tmp_path):
-    pretend_gpus(monkeypatch, (9, 0))
+    monkeypatch.setattr(loader, "suitable_gpus", lambda target: {})
     pretend_host(monkeypatch, 13)
     monkeypatch.setattr(loader, "open_library", lambda library, function: library.read_text())
     monkeypatch.setenv("FMHAGEN_CACHE_DIR", str(tmp_path / "cache"))

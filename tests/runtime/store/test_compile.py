@@ -29,7 +29,7 @@ def pretend_gpus(monkeypatch, *capabilities, driver=13):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
     monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
-    monkeypatch.setattr(loader, "_driver_major", lambda: driver)
+    monkeypatch.setattr(compiler, "driver_major", lambda: driver)
 
 
 def remove_dsl(monkeypatch):

@@ -70,6 +70,7 @@ sys.exit(main(["compile", "../random.py", "-o", "bundle"]))
         ("{0}/my tools/mine", "'{0}/my tools/mine'"),
         ("~/'my tools'/mine -O2 '-DA=b c'", "'{0}/my tools/mine' -O2 '-DA=b c'"),
         (" ", "'{0}/my tools/cc'"),
+        ("left-over-cc", "'{0}/my tools/cc'"),
     ],
 )
 def test_cc_is_a_name_a_path_or_a_command(setting, command, tmp_path, monkeypatch):
@@ -84,6 +85,7 @@ def test_cc_is_a_name_a_path_or_a_command(setting, command, tmp_path, monkeypatc
 @pytest.mark.parametrize("setting", ["no-such-cc -O2", "'cc", "~nobody-at-all/cc", "/"])
 def test_a_cc_that_is_no_program_is_named(setting, monkeypatch):
     monkeypatch.setenv("CC", setting)
+    monkeypatch.setenv("PATH", "")
     with pytest.raises(KernelError, match=f"CC is .*{setting}"):
         compiler.c_compiler()
 
