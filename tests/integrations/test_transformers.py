@@ -240,7 +240,8 @@ def test_overlays_are_refused_unless_they_change_nothing():
     assert causal(block_sequence_ids=-ONES) == causal()
     with pytest.raises(ValueError, match="comes from blockwise_overlay"):
         causal(block_sequence_ids=ONES)
-    with pytest.raises(ValueError, match="comes from chunked_overlay"):
+    assert causal(and_mask_function=masks.chunked_overlay(8, ONES[:, 0] - 1)) == causal()
+    with pytest.raises(ValueError, match="fmhagen has no chunks"):
         causal(and_mask_function=masks.chunked_overlay(4, ONES[:, 0]))
     with pytest.raises(ValueError, match=r"comes from .*lambda"):
         causal(or_mask_function=lambda batch, head, q, k: k == 0)

@@ -8,7 +8,9 @@ def register_transformers() -> None:
 
         from fmhagen.integrations.transformers.backend import attend
         from fmhagen.integrations.transformers.masks import describe_mask
+        from fmhagen.integrations.transformers.models import watch_models
     except ImportError as error:
         raise ImportError(f"this needs Transformers: pip install 'transformers>=5.17,<5.28' ({error})") from error
     AttentionInterface.register("fmhagen", attend)
     AttentionMaskInterface.register("fmhagen", describe_mask)
+    watch_models()

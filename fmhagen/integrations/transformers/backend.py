@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import DECODE_TOKENS, band_of
+from fmhagen.api.derive import DECODE_TOKENS
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
-from fmhagen.integrations.transformers.masks import OTHERWISE, Visible
-from fmhagen.runtime.call import ops, route
+from fmhagen.integrations.transformers.visible import OTHERWISE, Visible
+from fmhagen.runtime.call import ops
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
@@ -26,26 +26,34 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, dropout, others)
     ops.refuse_gradients({"query": query, "key": key, "value": value, "sinks": s_aux})
-    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, others)
+    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, query, is_causal)
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.detach().float()
-    if visible.shape is not None and visible.shape != (q.shape[0], q.shape[1], k.shape[1]):
-        raise ValueError(f"this layer has other queries or keys than its mask was made for: {OTHERWISE}")
-    if visible.spans is not None:
-        padded = _padded if route.is_direct({"q": q, "k": k, "v": v}) else _padded_op
-        return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
+    if visible.sizes is not None and visible.sizes != (q.shape[0], q.shape[1], k.shape[1]):
+        raise ValueError(f"fmhagen got other queries or keys than its mask was made for: {OTHERWISE}")
     if visible.written is not None:
         k, v = k[:, : visible.written], v[:, : visible.written]
-    return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
+    try:
+        if visible.spans is None:
+            return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
+        padded = _padded_op if ops.is_traced(q) and not q.is_meta else _padded
+        return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
+    except ValueError as error:  # it speaks of tensors that the model's user never saw
+        error.args = (f"fmhagen cannot run the attention of {type(module).__name__}: {error}",)
+        raise
 
 
 def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, Any]) -> None:
     if not (attention_mask is None or isinstance(attention_mask, Visible)):
-        raise ValueError(f"fmhagen reads no mask tensor but the model's 2D attention_mask: {OTHERWISE}")
+        raise ValueError(
+            "fmhagen reads no mask tensor but the model's 2D attention_mask, "
+            f"and this layer has a mask or a bias that the model or its caller built: {OTHERWISE}"
+        )
     if dropout:
         raise ValueError(f"fmhagen has no dropout: call model.eval(), or {OTHERWISE}")
     if others.get("output_attentions"):
@@ -55,11 +63,17 @@ def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, A
             raise ValueError(f"fmhagen's attention takes no {name}: {OTHERWISE}")
 
 
-def _without_mask(module: torch.nn.Module, others: dict[str, Any]) -> Visible:
-    """Some layers, such as those of vision encoders, ask for no mask and say in their arguments what they see."""
-    causal = others.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    return Visible(band_of(causal, others.get("sliding_window")))
+def _without_mask(module: torch.nn.Module, query: Tensor, causal: bool | None) -> Visible:
+    """Eager attention then sees every key, whatever `sliding_window` says. So do we, unless causality is declared."""
+    if causal is None:
+        causal = getattr(module, "is_causal", False)
+        # Transformers' own layers have an eager attention that ignores this attribute, and some have it wrong.
+        if causal and query.shape[2] > 1 and type(module).__module__.startswith("transformers."):
+            raise ValueError(
+                f"fmhagen cannot tell what {type(module).__name__} sees, as it is marked causal and got no mask: "
+                'give it a mask or is_causal, or use attn_implementation="eager"'
+            )
+    return Visible((None, 0 if causal else None))
 
 
 def _padded(

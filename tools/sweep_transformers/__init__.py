@@ -1,0 +1,1 @@
+"""Compare fmhagen with eager attention in every model type of Transformers, on the CPU."""

@@ -1,0 +1,85 @@
+"""The reference in place of the kernel."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from fmhagen.api import functional
+from fmhagen.integrations.transformers import backend
+from fmhagen.runtime import loader
+from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.interface import Interface, Mask
+from fmhagen.runtime.store.target import Target
+from fmhagen.verify import reference
+from fmhagen.verify.inputs import Inputs
+
+_PLAIN = Interface(
+    arch="sm_90a", dtype="bf16", head_dim_qk=8, head_dim_v=8, tile_q=1, tile_kv=1, mask=Mask(), tensors=(*"qkv", "out")
+)
+
+
+@dataclass
+class StandIn:
+    """Unlike a kernel it takes fp32, in which rounding is far smaller than the effect of any wrong mask."""
+
+    checked: bool = False  # a call first goes through `attention`, as far as the launch
+    broken: bool = False  # a query sees the wrong keys
+    calls: int = 0
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator["StandIn"]:
+        with (
+            mock.patch.object(backend, "attention", self.attention),
+            mock.patch.object(loader, "load_target", _idle_kernel),
+            mock.patch.object(loader, "arch_of", lambda device: "sm_90a"),
+        ):
+            try:
+                yield self
+            finally:
+                functional.forget_kernels()
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        self.calls += 1
+        if self.checked:
+            functional.attention(q, k, v, **options)
+        if "cu_seqlens_q" not in options:
+            return self._dense(q, k, v, **options)
+        spans = [itertools.starmap(slice, itertools.pairwise(options.pop(f"cu_seqlens_{n}").tolist())) for n in "qk"]
+        out = q.new_full((*q.shape[:2], v.shape[2]), torch.nan)
+        for rows, keys in zip(*spans, strict=True):
+            if rows.stop > rows.start:
+                out[rows] = self._dense(q[None, rows], k[None, keys], v[None, keys], **options)[0]
+        return out
+
+    def _dense(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        window: tuple[int | None, int | None],
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+        decode: bool | None = None,
+    ) -> Tensor:
+        left, right = _broken(*window) if self.broken else window
+        interface = _PLAIN.model_copy(update={"mask": Mask(left=left, right=right), "softcap": softcap})
+        inputs = Inputs(q, k, v, {} if sinks is None else {"sinks": sinks})
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        return reference.attention(inputs, interface, scale, torch.float32)[0].to(q.dtype).contiguous()
+
+
+def _broken(left: int | None, right: int | None) -> tuple[int | None, int | None]:
+    """Full attention becomes causal, and any other sees one more key."""
+    return left, 0 if right is None else right + 1
+
+
+def _idle_kernel(target: Target, bundle: object = None, spec: str = "") -> Kernel:
+    return Kernel("idle", target.module.interface, lambda *_: None, {torch.device("cpu"): 132}, emulated=True)
