@@ -8,6 +8,7 @@ import torch
 
 masking_utils = pytest.importorskip("transformers.masking_utils")
 
+from fmhagen.integrations.transformers.backend import attend  # noqa: E402
 from fmhagen.integrations.transformers.masks import describe_mask  # noqa: E402
 
 CAUSAL = masking_utils.causal_mask_function
@@ -25,7 +26,6 @@ OTHERS = {
     "a prefix": lambda b, h, q, k: (k <= q) | (k < 4),
     "a gap": lambda b, h, q, k: (k <= q) | (k > q + 1000),
     "a gap between parts": masking_utils.or_masks(CAUSAL, lambda b, h, q, k: k > q + 1000),
-    "no diagonal": lambda b, h, q, k: k < q,
     "all but the diagonal": lambda b, h, q, k: k != q,
     "by head": lambda b, h, q, k: k <= q + h,
     "by row": lambda b, h, q, k: k <= q if b == 0 else k >= q,
@@ -67,8 +67,15 @@ def test_a_band_is_what_its_function_gives(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_is_no_band_is_refused(name):
-    with pytest.raises(ValueError, match=r"^fmhagen .* this (one comes from|mask does not)"):
+    with pytest.raises(ValueError, match=r"^fmhagen .* this one comes from"):
         mask_of(OTHERS[name])
+
+
+@pytest.mark.parametrize("function", [lambda b, h, q, k: k < q, lambda b, h, q, k: k > q + 2])
+def test_a_band_without_its_diagonal_is_refused_by_the_layer(function):
+    mask = mask_of(function)
+    with pytest.raises(ValueError, match="fmhagen lets every query see its own key"):
+        attend(None, *torch.zeros(3, 1, 2, 12, 64), mask)
 
 
 @pytest.mark.parametrize("name", USES)

@@ -32,6 +32,8 @@ SHARED_KV = HYBRID | {
     "hidden_size_per_layer_input": 8,
 }
 LLAMA4 = DECODER | {"num_local_experts": 2, "intermediate_size_mlp": 64, "attention_chunk_size": 24}
+BEIT = {"image_size": 32, "intermediate_size": 64, "use_relative_position_bias": True}
+SPARSE = {"intermediate_size": 64, "num_key_value_heads": 2, "first_k_dense_replace": 2, "index_n_heads": 2}
 TOKENS = torch.randint(3, 128, (3, 40), generator=torch.Generator().manual_seed(0))
 PADDED = (torch.arange(40) >= torch.tensor([[0], [3], [30]])).long()
 
@@ -82,6 +84,30 @@ def test_a_causal_layer_with_no_mask_is_refused_where_eager_and_sdpa_differ():
         torch.testing.assert_close(backend.attend(layer, q, k, v, None, is_causal=True)[0], expected)
         torch.testing.assert_close(backend.attend(foreign, q, k, v, None)[0], expected)
         torch.testing.assert_close(backend.attend(layer, q[:, :, -1:], k, v, None)[0], expected[:, -1:])
+
+
+def test_a_foreign_causal_layer_with_no_mask_keeps_its_window():
+    foreign = torch.nn.Module()
+    foreign.is_causal = True
+    q, k, v = torch.randn(3, 1, 2, 8, 32)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.ones(8, 8).bool().tril().triu(-2))
+    with StandIn().installed():
+        out, _ = backend.attend(foreign, q, k, v, None, sliding_window=3)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
+def test_a_mask_that_no_layer_gets_is_not_refused():
+    """Qwen2-MoE always makes a sliding mask, and its window is 0 unless it has sliding layers."""
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    values = DECODER | experts | {"shared_expert_intermediate_size": 16}
+    assert_as_eager("Qwen2MoeForCausalLM", values, lambda model: model(TOKENS).logits)
+
+
+def test_left_padding_that_a_convolution_reads():
+    values = DECODER | {"num_hidden_layers": 4, "lru_width": 64, "attention_window_size": 16}
+    assert_as_eager(
+        "RecurrentGemmaForCausalLM", values, lambda model: model(TOKENS, attention_mask=PADDED).logits[PADDED.bool()]
+    )
 
 
 def generated_logits(model, tokens, mask, cache):
@@ -140,13 +166,16 @@ def test_a_sequence_fills_its_chunk_and_is_then_refused():
         ("MptModel", {}, "uses its attention mask as a tensor"),
         ("MPNetModel", {}, "uses its attention mask as a tensor"),
         ("FalconModel", {"alibi": True}, "uses its attention mask as a tensor|computes attention itself"),
+        ("BeitModel", BEIT, "uses its attention mask as a tensor"),
+        ("DeepseekV32Model", SPARSE, "reads no mask tensor|uses its attention mask as a tensor"),
         ("GPTNeoModel", {"attention_types": [[["global"], 2]]}, "GPTNeoSelfAttention computes attention itself"),
         ("LlamaModel", {"head_dim": 20}, "(?s)fmhagen cannot run the attention of LlamaAttention.*multiple of 8"),
     ],
 )
 def test_a_refusal_names_fmhagen_and_the_cause(name, values, cause):
     with pytest.raises(ValueError, match=cause) as refused:
-        model_of(name, SMALL | values, dtype=torch.bfloat16)(TOKENS)
+        inputs = torch.zeros(1, 3, 32, 32, dtype=torch.bfloat16) if "image_size" in values else TOKENS
+        model_of(name, SMALL | values, dtype=torch.bfloat16)(inputs)
     assert "fmhagen" in str(refused.value)
 
 
@@ -157,6 +186,29 @@ def test_a_model_that_never_calls_fmhagen_says_so():
         warnings.simplefilter("error", UserWarning)
         model_of("DebertaV2Model", SMALL, "eager")
         model_of("BertModel", SMALL)
+
+
+@pytest.mark.parametrize("mask", [torch.ones_like(PADDED), PADDED], ids=["whole", "padded"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("Gemma4ForCausalLM", SHARED_KV),
+        ("RecurrentGemmaForCausalLM", DECODER | {"num_hidden_layers": 3, "lru_width": 64}),
+    ],
+)
+def test_no_layer_reads_a_value_on_the_host(name, values, mask, monkeypatch):
+    """The mask is made from real tensors, and reaches each layer on meta, where a read is an error."""
+    layers = []
+
+    def on_meta(module, *arguments, **options):
+        arguments = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to("meta"), arguments)
+        layers.append(module)
+        return torch.zeros(backend.attend(module, *arguments, **options)[0].shape), None
+
+    monkeypatch.setattr(backend, "attention", lambda q, k, v, **_: q.new_empty((*q.shape[:-1], v.shape[-1])))
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "fmhagen", on_meta)
+    assert model_of(name, values)(TOKENS, attention_mask=mask).logits.shape[:2] == TOKENS.shape
+    assert layers
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import DECODE_TOKENS
+from fmhagen.api.derive import DECODE_TOKENS, band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
-from fmhagen.integrations.transformers.visible import OTHERWISE, Visible
+from fmhagen.integrations.transformers.visible import OTHERWISE, Spans, Visible
 from fmhagen.runtime.call import ops
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
 _REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q", "sinks")
+# Layers whose results in the padding reach the tokens after it, through a convolution that has no mask.
+_READ_PADDING = ("RecurrentGemmaAttention",)
 
 
 def attend(
@@ -26,23 +28,25 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, dropout, others)
     ops.refuse_gradients({"query": query, "key": key, "value": value, "sinks": s_aux})
-    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, query, is_causal)
+    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, query, others)
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.detach().float()
     if visible.sizes is not None and visible.sizes != (q.shape[0], q.shape[1], k.shape[1]):
         raise ValueError(f"fmhagen got other queries or keys than its mask was made for: {OTHERWISE}")
-    if visible.written is not None:
-        k, v = k[:, : visible.written], v[:, : visible.written]
+    if -1 in visible.band:  # refused only here, as some models make such a mask and give it to no layer
+        raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
     try:
-        if visible.spans is None:
-            return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
-        padded = _padded_op if ops.is_traced(q) and not q.is_meta else _padded
-        return padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap), None
+        if visible.spans is not None:
+            padded = _padded_op if ops.is_traced(q) and not q.is_meta else _padded
+            out = padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap)
+            return _with_left_padding(out, v, visible.spans) if type(module).__name__ in _READ_PADDING else out, None
+        if visible.written is not None:
+            k, v = k[:, : visible.written], v[:, : visible.written]
+        return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
     except ValueError as error:  # it speaks of tensors that the model's user never saw
         error.args = (f"fmhagen cannot run the attention of {type(module).__name__}: {error}",)
         raise
@@ -63,17 +67,29 @@ def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, A
             raise ValueError(f"fmhagen's attention takes no {name}: {OTHERWISE}")
 
 
-def _without_mask(module: torch.nn.Module, query: Tensor, causal: bool | None) -> Visible:
+def _without_mask(module: torch.nn.Module, query: Tensor, others: dict[str, Any]) -> Visible:
     """Eager attention then sees every key, whatever `sliding_window` says. So do we, unless causality is declared."""
-    if causal is None:
+    if (causal := others.get("is_causal")) is None:
         causal = getattr(module, "is_causal", False)
         # Transformers' own layers have an eager attention that ignores this attribute, and some have it wrong.
-        if causal and query.shape[2] > 1 and type(module).__module__.startswith("transformers."):
-            raise ValueError(
-                f"fmhagen cannot tell what {type(module).__name__} sees, as it is marked causal and got no mask: "
-                'give it a mask or is_causal, or use attn_implementation="eager"'
-            )
-    return Visible((None, 0 if causal else None))
+        if causal and type(module).__module__.startswith("transformers."):
+            if query.shape[2] > 1:
+                raise ValueError(
+                    f"fmhagen cannot tell what {type(module).__name__} sees, as it is marked causal and got no mask: "
+                    'give it a mask or is_causal, or use attn_implementation="eager"'
+                )
+            causal = False
+    return Visible(band_of(causal, others.get("sliding_window") if causal else None))
+
+
+def _with_left_padding(out: Tensor, v: Tensor, spans: Spans) -> Tensor:
+    """A causal query in the left padding sees no key. The kernel gives it 0, and eager attention the mean of V."""
+    if out.shape[1] == 1:
+        return out
+    queries, keys = (starts[1::3] - starts[::3] for starts in (spans.queries, spans.keys))
+    blind = torch.arange(out.shape[1], device=out.device) < (queries - keys)[:, None]
+    mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], dim=2)
+    return torch.where(blind[..., None, None], mean, out)
 
 
 def _padded(

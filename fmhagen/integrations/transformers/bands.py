@@ -17,11 +17,10 @@ MaskFunction = Callable[..., Any]
 
 
 def _band_of(function: MaskFunction, length: int | None = None) -> Band:
-    """`length` is above the position of every query and key."""
+    """`length` is above the position of every query and key. A side of -1 hides a query's own key."""
     seen = _distances(function, length)
-    if not seen.low <= 0 <= seen.high:
-        raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
-    return None if seen.high == math.inf else int(seen.high), None if seen.low == -math.inf else int(-seen.low)
+    left, right = (None if reach == math.inf else int(max(reach, -1)) for reach in (seen.high, -seen.low))
+    return left, right
 
 
 # torch.compile cannot trace a look inside a closure. It can make one itself while it traces, if all that is inside is
