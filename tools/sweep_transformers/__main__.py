@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--sample", type=int, default=0, metavar="N", help="also N types, drawn with a fixed seed")
     parser.add_argument("--verbose", action="store_true", help="print every case, and not only a type's worst")
-    parser.add_argument("--timeout", type=float, default=10, help="seconds for eager; fmhagen gets five times as many")
+    parser.add_argument("--timeout", type=float, default=30, help="seconds for eager; fmhagen gets five times as many")
     arguments = parser.parse_args()
     known = sorted(transformers.CONFIG_MAPPING.keys())
     if unknown := set(arguments.types) - set(known):

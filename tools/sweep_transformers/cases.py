@@ -31,9 +31,15 @@ class Case:
             options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "disable_compile": True}
             return list(model.generate(**arguments, **options, output_logits=True, return_dict_in_generate=True).logits)
         output = model(**arguments)
+        if isinstance(output, Mapping) and "logits" in output:  # an encoder's states may be shorter than its mask
+            output = {name: value for name, value in output.items() if name != "encoder_last_hidden_state"}
         values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
         results = [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
-        for mask in (value for name, value in self.arguments.items() if name.endswith("attention_mask")):
+        masks = [value for name, value in self.arguments.items() if name.endswith("attention_mask")]
+        masks += [torch.nn.functional.pad(mask, (0, 1), value=1) for mask in masks]  # a model may append a class token
+        if (shortened := getattr(output, "attention_mask", None)) is not None:
+            masks.append(shortened)
+        for mask in masks:
             results = [each[mask.bool()] if each.shape[:2] == mask.shape else each for each in results]
         return results
 
@@ -52,7 +58,10 @@ def cases_of(model: Any) -> Iterator[Case]:
     for name in {"encoder_hidden_states", "cross_attention_states"} & takes.keys():
         sources["cross"] = text | {name: torch.randn(BATCH, OTHER_LENGTH, _setting(model, "hidden_size", default=1))}
     for name, source in sources.items():
-        sides = ("left", "right") if name in ("text", "cross") else ("left",) if text else ("right",)
+        source |= _required(model, takes, source)
+        # A model that pools its first token would read its result in the left padding.
+        side = "left" if text and model.can_generate() else "right"
+        sides = ("left", "right") if name in ("text", "cross") else (side,)
         padded = {side: source | _padding(source, side) for side in sides if "attention_mask" in takes}
         yield Case(name, source | decoder)
         for side, arguments in padded.items():
@@ -65,12 +74,23 @@ def cases_of(model: Any) -> Iterator[Case]:
                 yield Case(f"{name}, generate", source, generates=True)
 
 
+def _required(model: Any, takes: Mapping[str, Any], source: Arguments) -> Arguments:
+    """Arguments that models of documents, and those with a Q-Former, cannot do without."""
+    if "input_ids" not in source:
+        return {}
+    corners = torch.randint(8, (*source["input_ids"].shape, 2))
+    width = 8 if "dim_bbox" in model.config else 4
+    boxes = torch.cat([corners, corners + 2] * (width // 4), dim=-1)
+    known = {"bbox": boxes.float() if width == 8 else boxes, "qformer_input_ids": _tokens(OTHER_LENGTH)}
+    return {name: value for name, value in known.items() if name in takes}
+
+
 def _copy(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype if value.is_floating_point() else value.dtype, copy=True) if torch.is_tensor(value) else value
 
 
 def _tokens(length: int) -> Tensor:
-    return torch.randint(4, 20, (BATCH, length))
+    return torch.randint(12, 20, (BATCH, length))  # lower ones may mean padding
 
 
 def _last_token(model: Any) -> int:
@@ -80,7 +100,7 @@ def _last_token(model: Any) -> int:
 
 def _padding(source: Arguments, side: str) -> Arguments:
     first = source.get("input_ids", next(iter(source.values())))
-    length = first.shape[1]
+    length = first.shape[-1 if "input_values" in source and first.shape[1] == 1 else 1]
     mask = torch.ones(BATCH, length, dtype=torch.long)
     mask[1, : length * PADDING // LENGTH if "input_ids" not in source else PADDING] = 0
     masks = {"attention_mask": mask if side == "left" else mask.flip(1)}
@@ -116,6 +136,8 @@ def _media(model: Any, takes: Mapping[str, Any]) -> Iterator[tuple[str, Argument
         grid = torch.tensor([[1, 4, 4]] * BATCH)
         pixels = "pixel_values" if "pixel_values" in takes else "hidden_states"
         yield "patches", {pixels: torch.randn(BATCH * 16, patch), name: grid}
+    if {"pixel_position_ids", "spatial_shapes"} & takes.keys():
+        yield "padded patches", _padded_patches(channels * vision("patch_size", default=16) ** 2, takes)
     if "pixel_values" in takes and "image_grid_thw" not in takes:
         yield "image", {"pixel_values": torch.randn(BATCH, channels, side, side)}
     for name in {"pixel_values", "pixel_values_videos"} & takes.keys() if "input_ids" not in takes else ():
@@ -131,13 +153,28 @@ def _media(model: Any, takes: Mapping[str, Any]) -> Iterator[tuple[str, Argument
         bins = _setting(model, *names, default=80, within="audio")
         frames = 2 * _setting(model, "max_source_positions", default=48, within="audio")
         yield "spectrum", {"input_features": torch.randn(BATCH, 96, bins)}
-        yield "spectrum, bins first", {"input_features": torch.randn(BATCH, bins, min(frames, 3000))}
+        spectrum = torch.randn(BATCH, bins, min(frames, 3000))
+        lengths = {"input_features_mask": torch.ones_like(spectrum[:, 0]).long()} if "input_ids" not in takes else {}
+        yield "spectrum, bins first", {"input_features": spectrum} | {n: lengths[n] for n in lengths if n in takes}
     if "past_values" in takes:
         steps = _setting(model, "context_length", default=64)
         yield "series", {"past_values": torch.randn(BATCH, min(steps, 512))}
         yield "series in channels", {"past_values": torch.randn(BATCH, min(steps, 512), 1)}
     if "inputs_embeds" in takes and not {"input_ids", "pixel_values", "input_features"} & takes.keys():
         yield "embeddings", {"inputs_embeds": torch.randn(BATCH, LENGTH, _setting(model, "hidden_size", default=1))}
+
+
+def _padded_patches(patch: int, takes: Mapping[str, Any]) -> Arguments:
+    """An image of 6 x 6 patches, and one of 3 x 6 that is padded to as many."""
+    present = torch.arange(36) < torch.tensor([[36], [18]])
+    positions = torch.cartesian_prod(torch.arange(6), torch.arange(6)).flip(1)
+    known = {
+        "pixel_values": torch.rand(BATCH, 36, patch),
+        "pixel_position_ids": torch.where(present[..., None], positions, -1),
+        "pixel_attention_mask": present.long(),
+        "spatial_shapes": torch.tensor([[6, 6], [3, 6]]),
+    }
+    return {name: value for name, value in known.items() if name in takes}
 
 
 def _with_placeholders(model: Any, tokens: Tensor, media: Arguments, takes: Mapping[str, Any]) -> Arguments:

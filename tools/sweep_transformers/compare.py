@@ -15,7 +15,8 @@ from tools.sweep_transformers.cases import Case, cases_of
 from tools.sweep_transformers.stand_in import StandIn
 
 TOLERANCE = 2e-4  # of the relative L2 error in fp32
-FLAGS = ("use_bidirectional_attention", "use_sliding_window", "add_cross_attention")  # each is also tried on
+# A config that has one of these off is also tried with it on.
+FLAGS = ("use_bidirectional_attention", "use_sliding_window", "add_cross_attention", "use_relative_position_bias")
 
 
 class Outcome(enum.Enum):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tools.sweep_transformers.overrides import OVERRIDES
+
 Values = dict[str, Any]
 
 HEADS = 2
@@ -16,6 +18,7 @@ _KV_HEADS = re.compile(r"\w*(key_value|kv)_heads")
 _WIDTHS = ("embed_dim", "hidden_size", "d_model", "n_embd", "dim", "emb_dim", "hidden_dim")
 _SIZE = re.compile(r"\w*(size|dim|d_model|n_embd|channels|width)")
 _NO_WIDTH = re.compile(r"\w*(head|vocab|image|patch|window|chunk|lora|rotary|codebook)\w*")
+_SOFTCAP = re.compile(r"attn_logit_softcapping|attention_logit_cap")  # the usual 50 would not show
 _LIMITS = {
     r"\w*(intermediate|ffn|ff|mlp|expert)_(hidden_)?(size|dim)\w*|d_ff|dff|n_inner|d_inner": 64,
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
@@ -73,6 +76,7 @@ def _made_small(default: Values, narrow: bool = True, shallow: bool = True, head
         _follow(section, widths)
     for section in sections(values):
         _tie(section)
+        section |= copy.deepcopy(OVERRIDES.get(section.get("model_type", ""), {}))
     return values
 
 
@@ -102,6 +106,7 @@ def _cap(section: Values) -> None:
         section[key] = _VOCABULARY - 1 - value % 251 if value > 16 * _VOCABULARY else value
     if _are_integers(section.get("conv_dim")):
         section["conv_dim"] = [32] * len(section["conv_dim"])
+    section |= {key: 2.0 for key, cap in section.items() if cap and re.fullmatch(_SOFTCAP, str(key))}
     if isinstance(section.get("eos_token_id"), list | tuple):
         section["eos_token_id"] = 2
 
@@ -127,7 +132,7 @@ def _drop_layers(section: Values) -> None:
             if re.search(r"indices|indexes|_layers?(_ids|_idx)?$", name) and name not in lists and _are_integers(each):
                 section[name] = [min(index, len(kept) - 1) for index in each]
         if section.get("out_indices"):
-            section |= {"out_features": None, "stage_names": None}
+            section |= {"out_indices": sorted(set(section["out_indices"])), "out_features": None, "stage_names": None}
 
 
 def _are_integers(value: object) -> bool:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-MOST_ELEMENTS = 80_000_000
+MOST_ELEMENTS = 130_000_000
 
 _NOISE = torch.randn(262_139, generator=torch.Generator().manual_seed(0))  # a prime, so that no two rows are alike
 _GENERATIVE = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
@@ -21,7 +21,8 @@ def classes_of(model_type: str) -> list[Any]:
     generative = [name for task in _GENERATIVE for name in _auto(f"FOR_{task}_", model_type)][:1]
     bare = _auto("", model_type) if not generative or _auto("FOR_MASKED_LM_", model_type) else []
     if names := [name for name in (*generative, *bare) if hasattr(transformers, name)]:
-        return [getattr(transformers, name) for name in names]
+        classes = [getattr(transformers, name) for name in names]
+        return [each for each in classes if not getattr(each, "is_dummy", False)]  # it needs another package
     module = importlib.import_module(config_class.__module__.replace(".configuration_", ".modeling_"))
     own = [each for each in vars(module).values() if getattr(each, "config_class", None) is config_class]
     return sorted((each for each in own if "forward" in vars(each)), key=lambda each: len(each.__name__))[:1]
@@ -46,8 +47,11 @@ def build(model_class: Any, config: Any, implementation: str, dtype: torch.dtype
 
 
 def check_size(model_class: Any, config: Any) -> None:
-    with torch.device("meta"):
-        model = build(model_class, config, "eager")
+    try:
+        with torch.device("meta"):
+            model = build(model_class, config, "eager")
+    except RuntimeError:  # it reads a tensor as it is built, so only the limit on memory guards it
+        return
     if (elements := sum(each.numel() for each in (*model.parameters(), *model.buffers()))) > MOST_ELEMENTS:
         raise MemoryError(f"the model has {elements:,} weights")
 
