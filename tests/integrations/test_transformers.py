@@ -148,7 +148,9 @@ def test_forward_traces_as_one_graph(device):
     ours = models("gemma4_text", device)[0]
     tokens, mask = tokens_and_mask(device, (0, 3, 140))
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
-    assert torch.equal(compiled(tokens, attention_mask=mask).logits, ours(tokens, attention_mask=mask).logits)
+    cache = transformers.DynamicCache(config=ours.config)  # torch 2.11 cannot trace how 5.27 makes this model's
+    logits = compiled(tokens, attention_mask=mask, past_key_values=cache).logits
+    assert torch.equal(logits, ours(tokens, attention_mask=mask).logits)
 
 
 def test_a_compiled_model_still_sees_an_overlay(loads):

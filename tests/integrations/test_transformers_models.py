@@ -1,5 +1,6 @@
 """Models that use their masks in unusual ways. They run in fp32 on the reference, where any wrong mask shows."""
 
+import inspect
 import warnings
 
 import pytest
@@ -32,6 +33,9 @@ SHARED_KV = HYBRID | {
     "hidden_size_per_layer_input": 8,
 }
 LLAMA4 = DECODER | {"num_local_experts": 2, "intermediate_size_mlp": 64, "attention_chunk_size": 24}
+# With a static cache, `generate` passes an argument that the chunked mask of 5.17 lacks, under any attention.
+CHUNKED_MASK = inspect.signature(transformers.masking_utils.create_chunked_causal_mask)
+CHUNKED_CACHES = ["dynamic", "static"] if "block_sequence_ids" in CHUNKED_MASK.parameters else ["dynamic"]
 BEIT = {"image_size": 32, "intermediate_size": 64, "use_relative_position_bias": True}
 SPARSE = {"intermediate_size": 64, "num_key_value_heads": 2, "first_k_dense_replace": 2, "index_n_heads": 2}
 TOKENS = torch.randint(3, 128, (3, 40), generator=torch.Generator().manual_seed(0))
@@ -133,7 +137,11 @@ def test_the_last_logits_of_rows_with_right_padding(kept):
 def test_a_sliced_mask_traces_as_one_graph():
     model = model_of("Gemma4ForCausalLM", SHARED_KV, dtype=torch.bfloat16)
     arguments = {"input_ids": TOKENS, "attention_mask": PADDED, "logits_to_keep": 2}
-    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(**arguments)[0], model(**arguments)[0])
+    compiled, eager = (
+        run(**arguments, past_key_values=transformers.DynamicCache(config=model.config)).logits
+        for run in (torch.compile(model, fullgraph=True, backend="eager"), model)
+    )
+    assert torch.equal(compiled, eager)
 
 
 @pytest.mark.parametrize("mask", [torch.ones_like(PADDED), PADDED, PADDED.flip(1)], ids=["whole", "left", "right"])
@@ -142,7 +150,7 @@ def test_bidirectional_gemma(mask):
     assert_as_eager("Gemma3ForCausalLM", values, lambda model: model(TOKENS, attention_mask=mask).logits[mask.bool()])
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", CHUNKED_CACHES)
 def test_a_sequence_inside_one_chunk(cache):
     tokens, mask = TOKENS[:2, :20], PADDED[:2, :20]
     assert_as_eager("Llama4ForCausalLM", LLAMA4, lambda model: generated_logits(model, tokens, mask, cache))
@@ -153,7 +161,7 @@ def test_a_sequence_fills_its_chunk_and_is_then_refused():
     model = model_of("Llama4ForCausalLM", LLAMA4, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="fmhagen has no chunks"):
         model(TOKENS[:, :25])
-    for cache in ("dynamic", "static"):
+    for cache in CHUNKED_CACHES:
         with pytest.raises(ValueError, match="fmhagen has no chunks"):
             generated_logits(model, TOKENS[:2, :22], PADDED[:2, :22], cache)
 

@@ -14,6 +14,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "dense"]},
+    "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision", "hidden_size": 64, "num_hidden_layers": 1}},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     "emu3_vqgan": {"base_channels": 32, "hidden_size": 128},
     "florence_vision": {"depths": [1] * 4, "embed_dim": [32] * 4, "num_heads": [1] * 4, "num_groups": [1] * 4},
     "granitemoehybrid": {"layer_types": _HYBRID},
