@@ -111,8 +111,8 @@ def compare(model_class: Any, config: Any, expected: list[tuple[Case, list[Tenso
         case, results = same[0]
         with StandIn(broken=True).installed():
             if (effect := _difference(case.run(model), results)) < 5 * TOLERANCE:
-                blind = {"outcome": Outcome.BLIND, "detail": f"a wrong mask gives {effect:.1e}"}
-                findings = [each._replace(**blind) if each.outcome is Outcome.SAME else each for each in findings]
+                blind = Finding(Outcome.BLIND, case.name, f"a wrong mask gives {effect:.1e}")
+                findings = [blind, *(each for each in findings if each.outcome is not Outcome.SAME)]
         findings += _in_bf16(model_class, config, case)
     return findings
 

@@ -84,7 +84,7 @@ def _filled(default: Values) -> Values:
     """Some defaults leave out a size that the model needs."""
     values = copy.deepcopy(default)
     for section in sections(values):
-        for pattern, limit in (*_LIMITS.items(), (_KV_HEADS, 1), ("head_dim", 64), ("vocab_size", _VOCABULARY)):
+        for pattern, limit in (*_LIMITS.items(), (_KV_HEADS.pattern, 1), ("head_dim", 64), ("vocab_size", _VOCABULARY)):
             section |= {key: limit for key, each in section.items() if each is None and re.fullmatch(pattern, str(key))}
         section |= {key: value for key, value in _MISSING.items() if section.get(key, 0) is None}
     return values

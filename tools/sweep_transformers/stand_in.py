@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmhagen.api import functional
+from fmhagen.api.kernels import forget_kernels
 from fmhagen.integrations.transformers import backend
 from fmhagen.runtime import loader
 from fmhagen.runtime.call.kernel import Kernel
@@ -19,9 +20,8 @@ from fmhagen.runtime.store.target import Target
 from fmhagen.verify import reference
 from fmhagen.verify.inputs import Inputs
 
-_PLAIN = Interface(
-    arch="sm_90a", dtype="bf16", head_dim_qk=8, head_dim_v=8, tile_q=1, tile_kv=1, mask=Mask(), tensors=(*"qkv", "out")
-)
+_SIZES = dict.fromkeys(("head_dim_qk", "head_dim_v", "tile_q", "tile_kv"), 8)  # the reference reads none of them
+_PLAIN = Interface.model_validate({"arch": "sm_90a", "dtype": "bf16", "mask": {}, "tensors": (*"qkv", "out")} | _SIZES)
 
 
 @dataclass
@@ -42,7 +42,7 @@ class StandIn:
             try:
                 yield self
             finally:
-                functional.forget_kernels()
+                forget_kernels()
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         self.calls += 1

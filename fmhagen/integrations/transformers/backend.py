@@ -9,7 +9,7 @@ from fmhagen.api.derive import DECODE_TOKENS, band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
 from fmhagen.integrations.transformers.visible import OTHERWISE, Spans, Visible
-from fmhagen.runtime.call import ops
+from fmhagen.runtime.call import ops, route
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
@@ -41,7 +41,7 @@ def attend(
         raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
     try:
         if visible.spans is not None:
-            padded = _padded_op if ops.is_traced(q) and not q.is_meta else _padded
+            padded = _padded if q.is_meta or route.is_direct({"q": q, "k": k, "v": v}) else _padded_op
             out = padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap)
             return _with_left_padding(out, v, visible.spans) if type(module).__name__ in _READ_PADDING else out, None
         if visible.written is not None:
