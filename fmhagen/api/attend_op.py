@@ -40,7 +40,7 @@ def _attend(
 def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
     """Meta tensors come here too. For fake ones no spec is derived, as that would fix a graph's open sizes."""
     given, settings = by_key(tensors, keys), _options(options)
-    if all(map(route.is_plain, tensors)):
+    if route.are_plain(given):
         return ops.padded(prepare(given, settings)(given, options.get("scale")), 2)
     q, (*batch, seq, heads, _) = given["q"], given["q"].shape
     lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * settings.return_lse

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fmhagen.api.derive import Options, Window, band_of, document_of, explained, traits_of
-from fmhagen.api.kernels import CALLS, default_arch, prepare
+from fmhagen.api.kernels import CALLS, Call, default_arch, prepare
 from fmhagen.codegen.check import plan_document
 from fmhagen.runtime import loader
 from fmhagen.runtime.call import ops, route
-from fmhagen.runtime.call.tensors import gather
+from fmhagen.runtime.call.tensors import Tensors, gather
 from fmhagen.runtime.hardware import ARCHITECTURES
 
 
@@ -43,22 +43,26 @@ def attention(
     `decode` picks the kernel that splits the keys among SMs; by default it serves up to four queries a sequence.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
-    given = gather(
-        q=q,
-        k=k,
-        v=v,
-        sinks=sinks,
-        parameters=parameters,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqlens_k=seqlens_k,
-        page_table=page_table,
-    )
-    options = Options(*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
-    if route.is_direct(given):
-        return CALLS.recall(prepare, given, options)(given, scale)
-    out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **options._asdict())
+    given: Tensors = {"q": q, "k": k, "v": v}
+    if parameters is not None or not (sinks is cu_seqlens_q is cu_seqlens_k is seqlens_k is page_table is None):
+        given = gather(
+            **given,
+            sinks=sinks,
+            parameters=parameters,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            seqlens_k=seqlens_k,
+            page_table=page_table,
+        )
+    options = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)  # quicker than Options
+    if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, options)):
+        return call(given, scale)
+    out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **Options(*options)._asdict())
     return (out, lse) if return_lse else out
+
+
+def _prepare(given: Tensors, options: tuple[Any, ...]) -> Call:
+    return prepare(given, Options(*options))
 
 
 def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **options: Any) -> str:

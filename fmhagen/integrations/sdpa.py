@@ -38,10 +38,10 @@ def scaled_dot_product_attention(
     given = {"q": q, "k": k, "v": v}
     if scale is not None and isinstance(scale, Tensor) and not scale.is_cpu:
         scale = scale.cpu()
-    if not route.is_direct(given):
-        return _through_views(is_causal, enable_gqa, given, scale)
-    out: Tensor = CALLS.recall(_prepare, given, (is_causal, enable_gqa))(given, scale)
-    return out
+    if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, (is_causal, enable_gqa))):
+        out: Tensor = call(given, scale)
+        return out
+    return _through_views(is_causal, enable_gqa, given, scale)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

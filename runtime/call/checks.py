@@ -1,7 +1,7 @@
 """What a kernel asks of its arguments. Nothing here reads a tensor's values, so nothing waits for the GPU."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -22,11 +22,7 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
     for key, argument in declared.items():
         tensor = given[key]
         _check_kind(key, tensor, DTYPES[argument.dtype], given["q"])
-        if tensor.dim() == len(argument.caller_dims):
-            for dim, size in argument.sizes(tensor.shape).items():
-                if dim not in sizes and size >= 0:
-                    sizes[dim], sources[dim] = size, key
-        _check_shape(key, tensor, argument, sizes, sources)
+        _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
     _check_sizes(interface, sizes, sources)
     if interface.v_is_k and "v" in given:
         _check_v_is_k(given["k"], given["v"])
@@ -108,15 +104,27 @@ def _check_kind(key: str, tensor: torch.Tensor, dtype: torch.dtype, q: torch.Ten
         raise ValueError(f"{key} requires grad, and this kernel has no backward: call it under torch.no_grad()")
 
 
-def _check_shape(key: str, tensor: torch.Tensor, argument: Argument, sizes: Sizes, sources: Mapping[str, str]) -> None:
-    dims = argument.caller_dims
-    named = [dim.removesuffix(" + 1") for dim in dims if isinstance(dim, str)]
-    if all(dim in sizes for dim in named) and tensor.shape == argument.shape(sizes):
+def _check_shape(
+    key: str, shape: torch.Size, dims: Sequence[int | str], sizes: dict[str, int], sources: dict[str, str]
+) -> None:
+    """Adds to `sizes` and `sources` the dimensions that no earlier tensor had."""
+    fits = len(shape) == len(dims)
+    for dim, size in zip(dims, shape, strict=True) if fits else ():
+        if isinstance(dim, int):
+            fits &= dim == size
+            continue
+        name = dim.removesuffix(" + 1")
+        size -= name != dim
+        if name not in sizes and size >= 0:
+            sizes[name], sources[name] = size, key
+        fits &= sizes.get(name) == size
+    if fits:
         return
+    named = [dim.removesuffix(" + 1") for dim in dims if isinstance(dim, str)]
     wanted = f"({', '.join(map(str, dims))}{',' * (len(dims) == 1)})"
     known = [f"{dim} is {sizes[dim]} in {sources[dim]}" for dim in named if sources.get(dim, key) != key]
     where = f", where {' and '.join(known)}" if known else ""
-    raise ValueError(f"{key} has shape {tuple(tensor.shape)}, and must be {wanted}{where}")
+    raise ValueError(f"{key} has shape {tuple(shape)}, and must be {wanted}{where}")
 
 
 def _check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str]) -> None:

@@ -49,7 +49,8 @@ class Kernel:
         (batch, heads, seq) in fp32. A kernel with `normalize: false` returns a Partial. `tensors` are `out`, and those
         that the spec asks for.
         """
-        return self.call(gather(q=q, k=k, v=v, **tensors), scale, return_lse, num_splits)
+        given = gather(q=q, k=k, v=v, **tensors) if tensors or k is None or v is None else {"q": q, "k": k, "v": v}
+        return self.call(given, scale, return_lse, num_splits)
 
     def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
         return self.run(self._recipes.recall(self.recipe, given, (return_lse, num_splits)), given, scale)

@@ -1,11 +1,13 @@
 """The one rule for which calls may skip the custom op, whose dispatch takes longer than a whole launch.
 
-It lists what is harmless, so whatever a later torch adds goes through the op.
+The thread must be quiet and the tensors plain. It lists what is harmless, so whatever a later torch adds goes
+through the op.
 """
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from fmhagen.runtime.call.tensors import Tensors
 
@@ -29,19 +31,15 @@ _PLAIN_TENSOR = {
 }
 
 
-def is_direct(given: Tensors) -> bool:
-    """Whether the tensors are plain, and no tracer, dispatch mode or transform is active. Every call pays for it."""
-    if torch.compiler.is_compiling() or has_forward_mode() or _keys_of_thread().raw_repr() not in _QUIET_THREAD:
-        return False
-    for tensor in given.values():  # noqa: SIM110  (a generator is slower)
-        if not is_plain(tensor) and isinstance(tensor, Tensor):  # the checks refuse whatever is no tensor
-            return False
-    return True
+def is_quiet() -> bool:
+    """Whether no tracer, dispatch mode or transform is active."""
+    return not is_compiling() and forward_ad._current_level < 0 and _keys_of_thread().raw_repr() in _QUIET_THREAD
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are what its memory holds, with nothing that torch must do first."""
-    return type(tensor) in _PLAIN_TYPES and _keys_of(tensor).raw_repr() in _PLAIN_TENSOR
+def are_plain(given: Tensors) -> bool:
+    """Whether their values are what their memory holds. Whatever is no tensor is left for the checks to refuse."""
+    tensors = (each for each in given.values() if isinstance(each, Tensor))
+    return all(type(each) in _PLAIN_TYPES and _keys_of(each).raw_repr() in _PLAIN_TENSOR for each in tensors)
 
 
 def has_forward_mode() -> bool:

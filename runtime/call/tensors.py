@@ -1,6 +1,7 @@
 """A call's tensors: which views a kernel can read where they are, and which are safe to write."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -114,7 +115,9 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 def _span(tensor: torch.Tensor) -> int:
     """The elements from the tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    span: int = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return span
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -26,8 +26,8 @@ class TraceableKernel(Kernel):
     reload: functools.partial[Kernel] = field(repr=False)  # in any process
 
     def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
-        if route.is_direct(given):
-            return Kernel.call(self, given, scale, return_lse, num_splits)
+        if route.is_quiet() and (recipe := self._recipes.if_plain(self.recipe, given, (return_lse, num_splits))):
+            return self.run(recipe, given, scale)
         options = {"key": self.key, "scale": scale, "return_lse": return_lse, "num_splits": num_splits}
         out, first, second = ops.call_op(torch.ops.fmhagen.launch, given, **options)
         if not self.normalized:

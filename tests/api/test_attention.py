@@ -242,7 +242,7 @@ def test_threads_load_and_call_at_once(device):
 
 @pytest.mark.parametrize("current", [0, 1])
 def test_results_are_allocated_on_the_tensors_gpu(current, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(allocation, "_current_gpu", lambda: current)
     monkeypatch.setattr(allocation, "_ON_CURRENT_GPU", lambda *layout: torch.device("cuda", current))
     monkeypatch.setattr(torch, "empty_strided", lambda *layout, dtype, device: device)
     gpu = torch.device("cuda", 1)
@@ -253,7 +253,7 @@ def test_results_are_allocated_on_the_tensors_gpu(current, monkeypatch):
 def test_the_path_for_another_gpu_gives_the_same_bits(monkeypatch):
     arguments, _ = problem("padded cache", torch.device("cuda"))
     out = fmhagen.attention(**arguments)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: out.device.index + 1)
+    monkeypatch.setattr(allocation, "_current_gpu", lambda: out.device.index + 1)
     assert torch.equal(fmhagen.attention(**arguments), out)
 
 

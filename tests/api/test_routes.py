@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fmhagen
@@ -104,6 +105,21 @@ TRACERS = {
 def test_a_trace_holds_the_call_and_not_its_result(tracer, call, inputs):
     traced, others = TRACERS[tracer](lambda q, k, v: call(q, k, v) * 1, inputs()), inputs()
     assert torch.equal(traced(*others), call(*others))
+
+
+@pytest.mark.parametrize("hidden_from_guards", [False, True])
+def test_a_dispatch_mode_sees_the_call(hidden_from_guards, call, inputs):
+    class Watching(TorchDispatchMode):
+        ignore_compile_internals = classmethod(lambda cls: hidden_from_guards)
+
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            seen.append(op.namespace)
+            return op(*arguments, **options or {})
+
+    seen, tensors = [], inputs()
+    with Watching():
+        out = call(*tensors)
+    assert seen.count("fmhagen") == 1 and torch.equal(out, call(*tensors))
 
 
 def test_vmap(call, inputs):

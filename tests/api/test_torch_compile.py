@@ -29,7 +29,7 @@ def opcheck_each_call(monkeypatch, call):
 
         return call_op(check, *arguments, **options)
 
-    monkeypatch.setattr(route, "is_direct", lambda given: False)
+    monkeypatch.setattr(route, "is_quiet", lambda: False)
     monkeypatch.setattr(ops, "call_op", checking)
     call()
     assert checked and all(set(outcome.values()) == {"SUCCESS"} for outcome in checked)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fmhagen
+from fmhagen.loading.sources import module_of
 from tests.support import fakes
 
 pytest_plugins = ["tests.support.doubles"]
@@ -103,6 +104,24 @@ def test_gemma4_has_its_real_head_dims(loads):
         (256, 31, 0),
         (512, None, 0),
     ]
+
+
+def test_a_model_on_meta_records_the_kernels_that_a_real_one_loads(loads, monkeypatch, tmp_path):
+    def warm_up(model):
+        for mask in (None, torch.tensor([[0] + [1] * 8], device=model.device)):
+            cache = transformers.DynamicCache(config=model.config)
+            for tokens, end in ((ONES, 8), (ONES[:, :1], 9)):
+                seen = None if mask is None else mask[:, :end]
+                model(tokens.to(model.device), attention_mask=seen, past_key_values=cache)
+
+    real = models("gemma4_text", torch.device("cpu"))[0]
+    with torch.no_grad():
+        warm_up(real)
+        monkeypatch.setenv("FMHAGEN_RECORD", str(tmp_path))
+        monkeypatch.setenv("FMHAGEN_ARCH", "sm_90a")
+        warm_up(copy.deepcopy(real).to("meta"))
+    assert len(loads) == 8
+    assert {module_of(spec).digest for spec in tmp_path.iterdir()} == {target.module.digest for target in loads}
 
 
 def test_softcap(device):

@@ -41,7 +41,8 @@ def attend(
         raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
     try:
         if visible.spans is not None:
-            padded = _padded if q.is_meta or route.is_direct({"q": q, "k": k, "v": v}) else _padded_op
+            direct = q.is_meta or (route.is_quiet() and route.are_plain({"q": q, "k": k, "v": v}))
+            padded = _padded if direct else _padded_op
             out = padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap)
             return _with_left_padding(out, v, visible.spans) if type(module).__name__ in _READ_PADDING else out, None
         if visible.written is not None:
