@@ -71,7 +71,7 @@ def open_library(library: Path, function: str = "kernel") -> Callable[..., None]
 def _bundled_library(bundle: Bundle, target: Target) -> Path:
     library = bundle.library(target)
     # With no driver to ask, the DSL compiles for the newest CUDA that it has.
-    needed, present = int(bundle.entries()[target.key].toolchain.cuda.partition(".")[0]), compiler.driver_major()
+    needed, present = bundle.entries()[target.key].toolchain.cuda_major, compiler.driver_major()
     if present < needed:
         raise KernelError(
             f"{target} in the bundle {bundle.folder} needs a driver for CUDA {needed}, and this one is for CUDA "

@@ -1,7 +1,6 @@
 """The kernel that serves a call of `attention`. Each is loaded once, and each kind of call is checked once."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.module import Module
+from fmhagen.runtime.store import settings
 from fmhagen.runtime.store.target import Target
 
 Call = Callable[[Tensors, float | None], Any]  # takes the tensors and the scale
@@ -60,7 +60,7 @@ def _load(traits: Traits, given: Tensors) -> Kernel:
 
 def _arch_for_meta() -> str:
     """Shapes are the same on every architecture, so only a record needs to know which."""
-    if not os.environ.get("FMHAGEN_RECORD"):
+    if not settings.folder_in("FMHAGEN_RECORD"):
         return loader.named_arch() or next(iter(ARCHITECTURES))
     if arch := default_arch():
         return arch

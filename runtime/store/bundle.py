@@ -35,9 +35,13 @@ class Toolchain(Record):
     cuda: str = pydantic.Field(pattern=r"^\d+\.\d+$")
     machine: str
 
+    @property
+    def cuda_major(self) -> int:
+        return int(self.cuda.partition(".")[0])
+
     def suits_driver(self) -> bool:
         """True also on a host with no driver, which compiles for others."""
-        return not 0 < compiler.driver_major() < int(self.cuda.partition(".")[0])
+        return not 0 < compiler.driver_major() < self.cuda_major
 
 
 class Entry(Record):
