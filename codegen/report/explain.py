@@ -7,19 +7,21 @@ from dataclasses import asdict
 from ..model.allocator import MemoryMap, Region
 from ..model.attention import Attention
 from ..model.plan import Plan
-from ..model.program import Program
+from ..model.program import Direction, Program
 from ..model.warps import Role
 from ..spec import expressions
 from .estimate import estimate
 
 
 def describe(program: Program) -> str:
-    return "\n\n".join([title(program), *(section for plan in program.plans for section in _sections(plan))])
+    sections = (section for plan in program.plans for section in _sections(plan, program.direction))
+    return "\n\n".join([title(program), *sections])
 
 
-def _sections(plan: Plan) -> list[str]:
+def _sections(plan: Plan, direction: Direction) -> list[str]:
+    choices = _forward_choices(plan) if direction == "forward" else _backward_choices(plan)
     return [
-        _choices(plan),
+        _table("Choices", [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"], *choices]),
         _roles(plan),
         _channels(plan),
         *(_memory(plan, layout) for layout in plan.memories.values()),
@@ -80,7 +82,7 @@ def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
 
 
 def title(program: Program) -> str:
-    attention = program.attention
+    attention, forward = program.attention, program.direction == "forward"
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
@@ -90,10 +92,10 @@ def title(program: Program) -> str:
         "a custom score": attention.score is not None,
         "a ragged batch": attention.varlen,
         f"a {attention.cache} cache": attention.cache != "dense",
-        "unnormalized": not attention.normalize,
+        "unnormalized": forward and not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]
-    kind = "decode" if attention.decode else program.direction
+    kind = "decode" if forward and attention.decode else program.direction
     return textwrap.fill(f"Attention {kind} for {attention.arch}: {', '.join(parts)}.", 116)
 
 
@@ -105,8 +107,12 @@ def _mask(attention: Attention) -> str:
     return f"{'causal' if (mask.left, mask.right) == (None, 0) else f'window of {sides}'} ({mask.align})"
 
 
-def _choices(plan: Plan) -> str:
-    rows = [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"]]
+def _backward_choices(plan: Plan) -> list[list[str]]:
+    return [["deterministic", "always" if plan.deterministic else "when a call asks"]]
+
+
+def _forward_choices(plan: Plan) -> list[list[str]]:
+    rows = []
     if plan.tile_v < plan.attention.head_dim_v:
         rows.append(["V", f"in slices of {plan.tile_v} columns"])
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
@@ -116,7 +122,7 @@ def _choices(plan: Plan) -> str:
         rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
     if plan.cluster > 1:
         rows.append(["cluster", f"{plan.cluster} CTAs share each K and V load"])
-    return _table("Choices", rows)
+    return rows
 
 
 def _roles(plan: Plan) -> str:
