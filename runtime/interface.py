@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 
-from fmhagen.runtime import format_1
+from fmhagen.runtime import arithmetic, format_1
 from fmhagen.runtime.hardware import ARCHITECTURES, ELEMENTS
 
 ROLES = ("input", "output", "scratch")
+Direction = Literal["forward", "backward"]
 
 Sizes = Mapping[str, int]
 """The extent of each named dimension in one call."""
@@ -116,6 +117,9 @@ class Interface(Record):
     softcap: float | None = None
     score: str | None = None
     page: int | None = None  # a cache's page size must be a multiple
+    direction: Direction = "forward"
+    deterministic: bool = False  # of a backward module. One that is not always so takes a scalar that asks for it
+    sizes: dict[str, str] = pydantic.Field(default_factory=dict)  # the formulas of scratch dimensions, in order
     arguments: dict[str, Argument]
 
     @pydantic.model_validator(mode="before")
@@ -132,9 +136,36 @@ class Interface(Record):
     @pydantic.model_validator(mode="after")
     def _is_attention(self) -> Self:
         roles = [argument.role for argument in self.arguments.values()]
-        if self.inputs[:2] != ("q", "k") or self.outputs[:1] != ("out",) or roles != sorted(roles, key=ROLES.index):
-            raise ValueError("its arguments should be q, k and other inputs, out and other outputs, and then scratch")
+        first = "out" if self.direction == "forward" else "d_q"
+        if self.inputs[:2] != ("q", "k") or self.outputs[:1] != (first,) or roles != sorted(roles, key=ROLES.index):
+            raise ValueError(
+                f"its arguments should be q, k and other inputs, {first} and other outputs, and then scratch"
+            )
+        if self.direction == "backward" and not {f"d_{name}" for name in self.inputs}.issuperset(self.outputs):
+            raise ValueError("each of its outputs should be d_NAME, the gradient of an input")
+        self._formulas()
         return self
+
+    def _formulas(self) -> dict[str, arithmetic.Formula]:
+        dims = (dim for name in self.inputs for dim in self.arguments[name].dims if isinstance(dim, str))
+        known, formulas = frozenset(dim.removesuffix(" + 1") for dim in dims) | {"sm_count"}, {}
+        for name, text in self.sizes.items():
+            formulas[name] = arithmetic.formula(text, known)
+            known |= {name}
+        return formulas
+
+    def with_scratch(self, sizes: Sizes, sm_count: int) -> Sizes:
+        """The inputs' `sizes`, and those that follow from them."""
+        sizes = {**sizes, "sm_count": sm_count}
+        for name, formula in self._formulas().items():
+            sizes[name] = formula(sizes)
+        return sizes
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """What the kernel takes after its tensors."""
+        takes_mode = self.direction == "backward" and not self.deterministic
+        return ("scale", "sm_count", *["deterministic"] * takes_mode)
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -148,6 +179,11 @@ class Interface(Record):
     def keys(self) -> dict[str, str]:
         """Each argument as its caller writes it, which is how a call's tensors are keyed."""
         return {name: argument.key(name) for name, argument in self.arguments.items()}
+
+    @functools.cached_property
+    def gradients(self) -> dict[str, str]:
+        """For each output of a backward module, the key of the input whose gradient it is."""
+        return {name: self.keys[name.removeprefix("d_")] for name in self.outputs if self.direction == "backward"}
 
     @functools.cached_property
     def dims(self) -> frozenset[int | str]:
@@ -180,4 +216,4 @@ class Interface(Record):
 
     @property
     def decode(self) -> bool:
-        return "splits" in self.arguments
+        return self.direction == "forward" and "splits" in self.arguments

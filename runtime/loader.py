@@ -9,6 +9,7 @@ from typing import cast
 
 import torch
 
+from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ARCHITECTURES, architecture_with
@@ -21,7 +22,9 @@ _OLDEST_CUDA = (12, 8)  # a library calls torch's cudart, and with an older one 
 _SUPPORTED = f"fmhagen's kernels run on {' and on '.join(each.cards for each in ARCHITECTURES.values())}"
 
 
-def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, spec: str = "") -> Kernel:
+def load_target(
+    target: Target, bundle: str | os.PathLike[str] | None = None, spec: str = ""
+) -> Kernel | BackwardKernel:
     """Load from `bundle`, or else from FMHAGEN_BUNDLE, or else from the cache. An error there quotes `spec`."""
     sm_counts = suitable_gpus(target)
     source = bundle_in_use(bundle)
@@ -34,7 +37,8 @@ def load_target(target: Target, bundle: str | os.PathLike[str] | None = None, sp
     launch = open_library(library, "launch")
     if target.emulator:
         launch = functools.partial(_launch_emulated, target.emulator, library.resolve(), launch)
-    return Kernel(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
+    kind = Kernel if target.module.interface.direction == "forward" else BackwardKernel
+    return kind(target.module.name, target.module.interface, launch, sm_counts, target.emulator is not None)
 
 
 def arch_of(device: torch.device) -> str:

@@ -19,6 +19,7 @@ from fmhagen.codegen.emit.build import find_specs, module_text
 from fmhagen.codegen.spec.document import Document, read_document
 from fmhagen.runtime.errors import KernelError, file_errors
 from fmhagen.runtime.hardware import ARCHITECTURES
+from fmhagen.runtime.interface import Direction
 from fmhagen.runtime.module import Module, Origin
 from fmhagen.runtime.store.target import Target
 
@@ -29,17 +30,57 @@ def shipped_specs() -> dict[str, Path]:
     return {spec.stem: spec for spec in find_specs([Path(fmhagen.specs.__file__).parent])}
 
 
-def module_of(source: Source) -> Module:
+def module_of(source: Source, direction: Direction = "forward") -> Module:
+    """A generated module stands for itself, and for the backward module beside it."""
     path = path_of(source)
     if path.suffix == ".py":
-        with file_errors(f"read {path}"):
-            return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
-    return replace(Module.parse(path.stem, module_text(path)), origin=origin_of(read_document(path)))
+        module = _read(path)
+        if direction in ("forward", module.interface.direction):
+            return module
+        if backward := backward_beside(path):
+            return backward
+        raise KernelError(f"{path} has no backward module beside it: add `backward: true` to its spec, and build it")
+    module = Module.parse(name_of(path, direction), module_text(path, direction))
+    return replace(module, origin=origin_of(read_document(path), direction))
 
 
-def origin_of(document: Document) -> Origin:
+def modules_of(source: Source) -> list[Module]:
+    """The forward module, and then the backward one if there is one."""
+    path = path_of(source)
+    first = module_of(path)
+    if path.suffix == ".py":
+        return [first, *filter(None, [backward_beside(path)])]
+    return [first, module_of(path, "backward")] if has_backward(read_document(path)) else [first]
+
+
+def backward_beside(module: Path) -> Module | None:
+    path = module.with_stem(name_of(module, "backward"))
+    with contextlib.suppress(OSError, KernelError):  # another's file may have that name
+        if path.is_file() and (found := _read(path)).interface.direction == "backward":
+            return found
+    return None
+
+
+def _read(path: Path) -> Module:
+    with file_errors(f"read {path}"):
+        return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
+
+
+def has_backward(document: Document) -> bool:
+    return isinstance(document.values, dict) and document.values.get("backward") not in (None, False)
+
+
+def name_of(path: str | Path, direction: Direction) -> str:
+    return Path(path).stem + suffix_of(direction)
+
+
+def suffix_of(direction: Direction) -> str:
+    return "" if direction == "forward" else f"_{direction}"
+
+
+def origin_of(document: Document, direction: Direction = "forward") -> Origin:
     """Bundles store the spec's digest, so the way that it is made must never change. Comments do not count."""
-    values = json.dumps(document.values, default=str)
+    values = json.dumps(document.values, default=str) + suffix_of(direction)
     return Origin(hashlib.sha256(values.encode()).hexdigest(), generator_digest())
 
 
@@ -52,9 +93,9 @@ def generator_digest() -> str:
     return digest.hexdigest()
 
 
-def target_of(source: Source | Module, emulate: bool = False) -> Target:
+def target_of(source: Source | Module, emulate: bool = False, direction: Direction = "forward") -> Target:
     """Emulation applies only where there is an emulator, so that one command can take specs of every architecture."""
-    module = source if isinstance(source, Module) else module_of(source)
+    module = source if isinstance(source, Module) else module_of(source, direction)
     if emulate and ARCHITECTURES[module.interface.arch].emulated_on:
         from fmhagen.emulate import Emulator
 
@@ -63,7 +104,14 @@ def target_of(source: Source | Module, emulate: bool = False) -> Target:
 
 
 def targets_of(arguments: Iterable[str], emulate: bool = False) -> list[Target]:
-    return [target_of(path, emulate) for path in paths_of(arguments)]
+    """Each spec's forward target, and then any backward one. A module that is both named and implied comes once."""
+    paths = paths_of(arguments)
+    return [
+        target_of(module, emulate)
+        for path in paths
+        for module in modules_of(path)
+        if module.name == path.stem or path.suffix != ".py" or path.with_stem(module.name) not in paths
+    ]
 
 
 def paths_of(arguments: Iterable[str]) -> list[Path]:

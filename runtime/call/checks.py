@@ -70,13 +70,15 @@ def checked_scale(scale: float) -> float:
 
 
 def declarations(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> dict[str, Argument]:
-    """The declaration of each tensor given: the inputs, a v that is k, and out."""
+    """The declaration of each tensor given: the inputs, a v that is k, and out. A d_lse may be left out."""
     arguments = interface.arguments
     declared = {interface.keys[name]: arguments[name] for name in interface.inputs}
     if interface.v_is_k and "v" in given:
         declared["v"] = arguments["k"]._replace(dims=(*arguments["k"].dims[:-1], interface.head_dim_v))
     if "out" in given:
         declared["out"] = arguments["out"]
+    if "d_lse" not in given:
+        declared.pop("d_lse", None)
     if declared.keys() != given.keys():
         _name_the_difference(declared, given, spec_keys)
     return declared

@@ -1,7 +1,7 @@
 """A loaded kernel: check the tensors, allocate the results, launch."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,19 +9,18 @@ import torch
 
 from fmhagen.runtime.call import checks
 from fmhagen.runtime.call.allocation import Allocate, allocator_on
-from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.memo import Memo
-from fmhagen.runtime.call.recipe import Recipe, recipe_for
+from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
 from fmhagen.runtime.call.tensors import Tensors, check_apart, check_memory, gather
-from fmhagen.runtime.interface import Interface
+from fmhagen.runtime.interface import Interface, Sizes
 from fmhagen.runtime.partial import Partial
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | Partial
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
+class Loaded:
+    """A module of either direction, with its library."""
 
     name: str
     interface: Interface = field(repr=False)
@@ -31,6 +30,23 @@ class Kernel:
     allocator: Callable[[torch.device], Allocate] = field(default=allocator_on, repr=False)
     spec_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # see checks.check_tensors
     _recipes: Memo[Recipe] = field(default_factory=Memo, init=False, repr=False)
+
+    def limited_to(self, sm_count: int) -> Self:
+        """The same kernel on at most `sm_count` CTAs, so that small inputs give each CTA many tiles."""
+        return replace(self, sm_counts={device: min(count, sm_count) for device, count in self.sm_counts.items()})
+
+    def _check(self, given: Tensors) -> tuple[Sizes, int]:
+        """The sizes of a call, and the SM count of its GPU."""
+        checks.check_dense("q", given.get("q"))
+        device = given["q"].device
+        if device not in self.sm_counts and device.type != "meta":
+            raise ValueError(f"q is on {device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
+        return checks.check_tensors(self.interface, given, self.spec_keys), self.sm_counts.get(device, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Loaded):
+    """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
 
     def __call__(
         self,
@@ -57,13 +73,9 @@ class Kernel:
 
     def recipe(self, given: Tensors, options: tuple[bool, int | None]) -> Recipe:
         """Check a call. `options` are return_lse and num_splits."""
-        checks.check_dense("q", given.get("q"))
-        device = given["q"].device
-        if device not in self.sm_counts and device.type != "meta":
-            raise ValueError(f"q is on {device}, and {self.name} runs on {' or '.join(map(str, self.sm_counts))}")
-        sizes = checks.check_tensors(self.interface, given, self.spec_keys)
+        sizes, sm_count = self._check(given)
         checks.check_options(self.interface, *options)
-        return recipe_for(self.interface, given, sizes, self.sm_counts.get(device, 0), *options)
+        return recipe_for(self.interface, given, sizes, sm_count, *options)
 
     def run(self, recipe: Recipe, given: Tensors, scale: float | None) -> Result:
         """Make a call of the kind that `recipe` was checked for. Every call pays for each line here."""
@@ -80,7 +92,7 @@ class Kernel:
             if "out" in given:
                 check_apart(written[0], zip(self.interface.keys.values(), inputs, strict=False))
             if recipe.copies:
-                inputs = _with_copies(inputs, recipe.copies)
+                inputs = with_copies(inputs, recipe.copies)
             self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count)
 
         result: Result = written[0]
@@ -88,21 +100,10 @@ class Kernel:
             result = (written[0], written[1]) if recipe.returned == 2 else Partial(*written[:3])
         return result
 
-    def limited_to(self, sm_count: int) -> Self:
-        """The same kernel on at most `sm_count` CTAs, so that small inputs give each CTA many tiles."""
-        return replace(self, sm_counts={device: min(count, sm_count) for device, count in self.sm_counts.items()})
-
 
 def meta_kernel(name: str, interface: Interface) -> Kernel:
     """One with no library, which checks a call on meta tensors and gives its results' shapes."""
     return Kernel(name, interface, launch=lambda *_: None, sm_counts={torch.device("meta"): 0})
-
-
-def _with_copies(inputs: Sequence[torch.Tensor], copies: Iterable[tuple[int, Layout]]) -> list[torch.Tensor]:
-    inputs = list(inputs)
-    for index, layout in copies:
-        inputs[index] = inputs[index].as_strided(*layout).clone(memory_format=torch.contiguous_format)
-    return inputs
 
 
 def _fill_without_keys(results: Sequence[torch.Tensor], names: Sequence[str], sinks: torch.Tensor | None) -> None:

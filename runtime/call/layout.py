@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -22,6 +22,20 @@ class Layout(NamedTuple):
     def contiguous(cls, *shape: int) -> Self:
         sizes = [size or 1 for size in shape]
         return cls(shape, tuple(math.prod(sizes[after:]) for after in range(1, len(shape) + 1)))
+
+    @classmethod
+    def ordered_as(cls, shape: Sequence[int], strides: Sequence[int]) -> Self:
+        """Dense, and in the memory order of `strides` but for the last dimension, which stays innermost.
+
+        The sizes may be symbols. Strides that repeat values tell no order.
+        """
+        order = list(range(len(shape) - 1))
+        if all(strides[dim] != 0 or shape[dim] == 1 for dim in order):
+            order.sort(key=lambda dim: -strides[dim])
+        dense, span = [1] * len(shape), shape[-1] or 1
+        for dim in reversed(order):
+            dense[dim], span = span, span * (shape[dim] or 1)
+        return cls(tuple(shape), tuple(dense))
 
     def steps(self) -> tuple[int, ...]:
         """The strides, with 0 for those that are never stepped along."""

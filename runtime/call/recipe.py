@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -50,20 +50,29 @@ class Recipe:
 
 
 def recipe_for(
-    interface: Interface, given: tensors.Tensors, sizes: Sizes, sm_count: int, return_lse: bool, num_splits: int | None
+    interface: Interface,
+    given: tensors.Tensors,
+    sizes: Sizes,
+    sm_count: int,
+    return_lse: bool = False,
+    num_splits: int | None = None,
 ) -> Recipe:
     """`given` has passed the checks, which found its `sizes`."""
     keys = [interface.keys[name] for name in interface.inputs]
     reaches = tensors.reaches_of(given)
-    launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys) and not given["q"].is_meta
-    if interface.decode and launches:
+    launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys if key in given) and not given["q"].is_meta
+    if interface.sizes and launches:
+        sizes = interface.with_scratch(sizes, sm_count)
+    elif interface.decode and launches:
         sizes = {**sizes, "splits": int(num_splits or splits_for(interface, sizes, sm_count))}
 
     layouts: list[Layout] = []
     copies: dict[int, Layout] = {}
     allocations: list[Allocation | None] = []
     for index, (name, argument) in enumerate(interface.arguments.items()):
-        if argument.role == "input":
+        if argument.role == "input" and keys[index] not in given:
+            layouts.append(layouts[keys.index("lse")])  # for a d_lse of zeros
+        elif argument.role == "input":
             if not (layout := tensors.in_place(given[keys[index]], argument)):
                 copies[index] = tensors.layout_of(given[keys[index]], argument)
             layouts.append(layout or Layout.contiguous(*copies[index].shape))
@@ -72,19 +81,39 @@ def recipe_for(
             layouts += [tensors.writable_layout(given[name], argument)] if launches else []
         elif launches or argument.role == "output":
             new = _new(argument.dtype, argument.shape(sizes))
-            allocations.append(None if _is_untouched(argument, sizes) else new)
-            layouts.append(new.layout.batched() if argument.packed else new.layout)
+            if source := interface.gradients.get(name):
+                new = Allocation(*Layout.ordered_as(new.shape, given[source].stride()), new.dtype)
+            allocations.append(None if interface.decode and _is_untouched(argument, sizes) else new)
+            layouts.append(_as_seen(new.layout, argument))
     return Recipe(
         device=given["q"].device,
         sm_count=sm_count,
         scale=interface.head_dim_qk**-0.5,
         reaches=reaches,
-        inputs=operator.itemgetter(*keys),
+        inputs=operator.itemgetter(*keys) if given.keys() >= set(keys) else functools.partial(_any_of, keys),
         copies=tuple(copies.items()),
         allocations=tuple(allocations),
         layouts=pack(layouts) if launches else None,
         returned=1 + bool(return_lse) if interface.normalized else 3,
     )
+
+
+def with_copies(inputs: Sequence[torch.Tensor], copies: Iterable[tuple[int, Layout]]) -> list[torch.Tensor]:
+    inputs = list(inputs)
+    for index, layout in copies:
+        inputs[index] = inputs[index].as_strided(*layout).clone(memory_format=torch.contiguous_format)
+    return inputs
+
+
+def _any_of(keys: Sequence[str], given: tensors.Tensors) -> list[Any]:
+    return [given.get(key) for key in keys]
+
+
+def _as_seen(layout: Layout, argument: Argument) -> Layout:
+    """That of a new tensor, as the kernel counts the dimensions."""
+    if not argument.packed:
+        return layout
+    return Layout.contiguous(1, *layout.shape) if argument.access == "whole" else layout.batched()
 
 
 def _is_untouched(argument: Argument, sizes: Sizes) -> bool:

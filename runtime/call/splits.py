@@ -2,6 +2,7 @@
 
 import functools
 
+from fmhagen.runtime.arithmetic import ceil_div
 from fmhagen.runtime.interface import Interface, Sizes
 
 # What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing its result.
@@ -12,17 +13,17 @@ _HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of h
 
 def splits_for(interface: Interface, sizes: Sizes, sm_count: int) -> int:
     batch, heads_kv = sizes["batch"], sizes["heads_kv"]
-    seq_q, seq_k = sizes.get("seq_q") or _ceil_div(sizes["tokens_q"], batch), keys_a_sequence(sizes)
-    rows = seq_q * _HEAD_MULTIPLE * _ceil_div(sizes["heads_q"] // heads_kv, _HEAD_MULTIPLE)
-    q_tiles = batch * heads_kv * _ceil_div(rows, interface.tile_q)
-    return _quickest(q_tiles, _ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
+    seq_q, seq_k = sizes.get("seq_q") or ceil_div(sizes["tokens_q"], batch), keys_a_sequence(sizes)
+    rows = seq_q * _HEAD_MULTIPLE * ceil_div(sizes["heads_q"] // heads_kv, _HEAD_MULTIPLE)
+    q_tiles = batch * heads_kv * ceil_div(rows, interface.tile_q)
+    return _quickest(q_tiles, ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
 
 
 def keys_a_sequence(sizes: Sizes) -> int:
     """Packed sequences are taken to be of their mean length, and caches to be full."""
     if "pages" in sizes:
         return sizes["max_pages"] * sizes["page_size"]
-    return sizes["seq_k"] if "seq_k" in sizes else _ceil_div(sizes["tokens_k"], sizes["batch"] or 1)
+    return sizes["seq_k"] if "seq_k" in sizes else ceil_div(sizes["tokens_k"], sizes["batch"] or 1)
 
 
 def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
@@ -33,11 +34,7 @@ def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _quickest(q_tiles: int, kv_tiles: int, sm_count: int) -> int:
     def steps(splits: int) -> int:
-        waves = _ceil_div(q_tiles * splits, sm_count)
-        return waves * (_ceil_div(kv_tiles, splits) + _SPLIT_COST) + _COMBINE_COST * (splits > 1)
+        waves = ceil_div(q_tiles * splits, sm_count)
+        return waves * (ceil_div(kv_tiles, splits) + _SPLIT_COST) + _COMBINE_COST * (splits > 1)
 
     return min(range(1, max(1, min(sm_count, kv_tiles // _SPLIT_COST)) + 1), key=steps)
-
-
-def _ceil_div(total: int, size: int) -> int:
-    return -(-total // size)

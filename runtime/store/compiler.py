@@ -52,7 +52,8 @@ def compile_module(module: Module, workdir: Path, emulator: Emulator | None = No
         {"dtype": ELEMENTS[argument.dtype].cutlass, "dims": argument.dims, "access": argument.access}
         for argument in module.interface.arguments.values()
     ]
-    (arguments := source.with_suffix(".arguments.json")).write_text(json.dumps(declarations))
+    arguments = source.with_suffix(".arguments.json")
+    arguments.write_text(json.dumps({"tensors": declarations, "scalars": module.interface.scalars}))
     command = [Path(__file__).with_name("trace.py"), arguments, source]
     return compile_script(command, module.interface.arch, workdir, emulator)
 

@@ -1,8 +1,9 @@
-// The function through which the runtime calls a kernel: launch(layouts, tensors..., scale, sm_count).
+// The function through which the runtime calls a kernel: launch(layouts, tensors..., scalars...).
+// The scalars are scale and sm_count, and for most backward modules then deterministic.
 //
 // It passes each tensor on with the shape and strides that `layouts` gives it. Making such a view in torch takes a
 // quarter as long as a launch, and a call may need five. The caller answers for each view lying within its tensor.
-// None stands for fp32 scratch memory of which the kernel will read only the shape.
+// None stands for fp32 at a null address: scratch of which the kernel will read only the shape, or a d_lse of zeros.
 
 #include <tvm/ffi/c_api.h>
 
@@ -22,8 +23,9 @@ static int refuse(const char *message) {
 int __tvm_ffi_launch(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
   if (count < 4 || arguments[0].type_index != kTVMFFIBytes) return refuse("launch takes its layouts first, as bytes");
   const TVMFFIByteArray *table = contents(&arguments[0]);
-  const int tensors = count - 3;
-  if (table->size != tensors * sizeof(Layout)) return refuse("launch takes one layout for each tensor");
+  const int tensors = table->size / sizeof(Layout), scalars = count - 1 - tensors;
+  if (table->size % sizeof(Layout) || tensors < 1 || scalars < 2 || arguments[1 + tensors].type_index != kTVMFFIFloat)
+    return refuse("launch takes one layout for each tensor");
 
   Layout layouts[tensors];
   DLTensor views[tensors];

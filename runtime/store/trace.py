@@ -18,7 +18,7 @@ from cutlass import cute
 TMA_ALIGNMENT = 16  # bytes
 
 
-def fake_arguments(declarations: list[dict[str, Any]]) -> list[Any]:
+def fake_arguments(tensors: list[dict[str, Any]], scalars: list[str]) -> list[Any]:
     """Stand-ins for FmhaKernel's arguments, in which each named dimension is one symbol."""
     symbols: dict[Any, Any] = collections.defaultdict(cute.sym_int32)
 
@@ -27,7 +27,8 @@ def fake_arguments(declarations: list[dict[str, Any]]) -> list[Any]:
         shape = [dim if isinstance(dim, int) and dim != 1 else symbols[dim] for dim in dims]
         return {"tma": operand, "rows": array, "whole": compact}[access](getattr(cutlass, dtype), *shape)
 
-    return [*(stand_in(**each) for each in declarations), cutlass.Float32(1), cutlass.Int32(1), current_stream()]
+    numbers = (cutlass.Float32(1) if name == "scale" else cutlass.Int32(1) for name in scalars)
+    return [*(stand_in(**each) for each in tensors), *numbers, current_stream()]
 
 
 def operand(dtype: Any, *shape: Any) -> Any:
@@ -86,4 +87,4 @@ def import_file(path: str) -> Any:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds importing it, for nothing
-    export(import_file(sys.argv[2]).FmhaKernel(), fake_arguments(json.loads(Path(sys.argv[1]).read_text())))
+    export(import_file(sys.argv[2]).FmhaKernel(), fake_arguments(**json.loads(Path(sys.argv[1]).read_text())))

@@ -13,7 +13,7 @@ import torch
 import fmhagen
 from fmhagen.api.kernels import forget_kernels
 from fmhagen.runtime import loader
-from tests.support.fakes import TorchAttention
+from tests.support.fakes import TorchAttention, TorchBackward
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -39,11 +39,12 @@ def kernels_on_the_cpu():
     def load_target(target, bundle=None, spec=""):
         targets.append(target)
         interface = target.module.interface
+        fake = TorchAttention if interface.direction == "forward" else TorchBackward
 
         def launch(*arguments):
-            TorchAttention(**interface.model_dump()).launch(*arguments)  # one each, so that threads share nothing
+            fake(**interface.model_dump()).launch(*arguments)  # one each, so that threads share nothing
 
-        return dataclasses.replace(TorchAttention(**interface.model_dump()).kernel(), launch=launch)
+        return dataclasses.replace(fake(**interface.model_dump()).kernel(), launch=launch)
 
     forget_kernels()
     threads = torch.get_num_threads()

@@ -1,10 +1,12 @@
 """Stand-ins that let the runtime and the verifier be tested with no GPU."""
 
+import contextlib
 import math
 from pathlib import Path
 
 import torch
 
+from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.call.layout import PACKED
 from fmhagen.runtime.interface import Interface, Mask
@@ -56,6 +58,9 @@ class TorchAttention:
 
     def launch(self, layouts, *arguments):
         *tensors, scale, self.sm_count = arguments
+        self.run(self.receive(layouts, tensors), scale)
+
+    def receive(self, layouts, tensors):
         tensors = [
             torch.empty(fields[:ndim], device="meta")
             if tensor is None
@@ -66,9 +71,12 @@ class TorchAttention:
         self.launches.append(given)
         for name, tensor in given.items():
             assert tensor.numel() and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1)
-            if name in ("q", "k", "v", "out"):
+            if name.removeprefix("d_") in ("q", "k", "v", "out"):
                 addresses = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:3]))
                 assert tensor.dim() == 4 and not any(address % 16 for address in addresses), "TMA would refuse this"
+        return given
+
+    def run(self, given, scale):
         k = given["k"]
         v = given.get("v", k[..., : self.interface.head_dim_v])
         if not self.interface.varlen and self.interface.cache == "dense":
@@ -156,3 +164,84 @@ class TorchAttention:
         statistics = {"lse": row_max + row_sum.log(), "row_max": row_max, "row_sum": row_sum}
         for name in self.interface.statistics:
             given[name].copy_(statistics[name])
+
+
+def backward_interface(deterministic=False, **changes):
+    """That of the backward module of `interface(**changes)`."""
+    forward = interface(**changes)
+    declared = forward.arguments
+    inputs = {name: declared[name] for name in forward.inputs}
+    v = declared["k"]._replace(dims=(*declared["k"].dims[:-1], forward.head_dim_v))
+    inputs = {"q": declared["q"], "k": declared["k"], "v": v} | inputs
+    results = {"out": declared["out"]._replace(dtype=forward.dtype), "lse": declared[forward.statistics[0]]}
+    arguments = {
+        **inputs,
+        **{prefix + name: each._replace(role="input") for prefix in ("", "d_") for name, each in results.items()},
+        **{f"d_{n}": each._replace(role="output", group=None) for n, each in inputs.items() if each.dtype != "int32"},
+        "sums": ("scratch", "fp32", ("q_tiles", "heads_q", 32), "whole"),
+    }
+    sizes = {"q_tiles": "ceil_div(tokens_q, 32) + batch" if forward.varlen else "batch * ceil_div(seq_q, 32)"}
+    added = {"direction": "backward", "deterministic": deterministic, "sizes": sizes, "arguments": arguments}
+    return Interface(**forward.model_dump() | added)
+
+
+class TorchBackward(TorchAttention):
+    """Does what a backward module does, from the `out` and `lse` that it is given. Takes a forward's changes too."""
+
+    def __init__(self, **changes):
+        self.interface = (interface if changes.get("direction") == "backward" else backward_interface)(**changes)
+        self.launches = []
+
+    def kernel(self):
+        return BackwardKernel("fake_backward", self.interface, self.launch, {torch.device("cpu"): 132}, emulated=True)
+
+    def launch(self, layouts, *arguments):
+        count = len(self.interface.arguments)
+        self.scalars = dict(zip(self.interface.scalars, arguments[count:], strict=True))
+        given = self.receive(layouts, arguments[:count])
+        names = [name.removeprefix("d_") for name in self.interface.outputs]
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False), _autograd_inside_an_op():
+            leaves = {name: given[name].detach().float().nan_to_num().requires_grad_() for name in names}
+            self.given = given | leaves
+            loss = sum(0 * leaf.sum() for leaf in leaves.values()) + sum(map(self.loss, self.sequences()))
+            gradients = torch.autograd.grad(loss, list(leaves.values()))
+        self.given = given
+        for name, gradient in zip(self.interface.outputs, gradients, strict=True):
+            given[name].copy_(gradient)
+
+    def sequences(self):
+        """Each one's place among the queries, and its number."""
+        q = self.given["q"]
+        if not self.interface.varlen:
+            return [(index, slice(None), index) for index in range(len(q))]
+        return [(0, self.span("cu_seqlens_q", i, q), i) for i in range(len(self.given["cu_seqlens_q"]) - 1)]
+
+    def keys(self, cache, index):
+        return super().keys(cache, index) if self.interface.varlen or "seqlens_k" in self.given else cache[index, None]
+
+    def loss(self, sequence):
+        """A sum with the sequence's gradients: each logit times dS, and V times dV."""
+        (batch, rows, index), given = sequence, self.given
+        q, out, d_out = (given[name][batch, None, rows].float().transpose(1, 2) for name in ("q", "out", "d_out"))
+        k, v = (self.spread_heads(self.keys(given[name], index), q.shape[1]).transpose(1, 2) for name in "kv")
+        lse = given["lse"][batch, None, :, rows, None]
+        d_lse = 0 if given["d_lse"].is_meta else given["d_lse"][batch, None, :, rows, None]
+        hidden = self.hidden(q.shape[2], k.shape[2])
+        scores, sinks = self.scores(q @ k.mT, hidden, self.scalars["scale"]), self.sinks().view(-1, 1, 1)
+        weights, sink_weight = ((each - lse).exp().detach().where(lse > -math.inf, 0) for each in (scores, sinks))
+        delta, d_weights = (d_out * out).sum(3, keepdim=True) - d_lse, d_out @ v.mT
+        d_scores = weights * (d_weights.detach() - delta)
+        terms = (scores.masked_fill(hidden, 0) * d_scores, weights * d_weights, sinks * -(sink_weight * delta))
+        return sum(term.sum() for term in terms)
+
+
+@contextlib.contextmanager
+def _autograd_inside_an_op():
+    """The dispatcher switches autograd off while an op runs, and a checkpoint would take what it saves."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
