@@ -16,6 +16,7 @@ from tests.support import ROOT
 
 HALVES = ("codegen", "generated", "runtime", "specs")
 SPEC = "hd128_causal_sm90"
+FORWARD_ONLY = "hd256_smemp_sm90"
 
 
 def run(*command, cwd=ROOT):
@@ -127,5 +128,7 @@ def test_installed_package_is_whole_and_builds_and_compiles(source, checkout, tm
     shutil.copy(checkout / "specs" / f"{SPEC}.yaml", project / "specs")
     shutil.rmtree(checkout)
     run(prefix / "bin/fmhagen", "build", "specs", cwd=project)
-    assert (project / "generated" / f"{SPEC}.py").read_text() == (ROOT / "generated" / f"{SPEC}.py").read_text()
-    assert "0 bytes of spills" in run(prefix / "bin/fmhagen", "compile", SPEC, "-o", "bundle", cwd=project)
+    built = {path.name: path.read_text() for path in (project / "generated").iterdir()}
+    assert built == {path.name: path.read_text() for path in (ROOT / "generated").glob(f"{SPEC}*.py")}
+    if source is wheel:  # the others hold the same files
+        assert "0 bytes of spills" in run(prefix / "bin/fmhagen", "compile", FORWARD_ONLY, "-o", "bundle", cwd=project)

@@ -7,13 +7,13 @@ import shutil
 import pytest
 
 from fmhagen.cli import main
-from fmhagen.codegen.emit.build import plan_file
 from fmhagen.loading.sources import module_of, shipped_specs
 from fmhagen.runtime import loader
 from fmhagen.runtime.store.cache import cached_library
 from fmhagen.runtime.store.compiler import compile_script
 from fmhagen.runtime.store.lints import ONE_SLOT, RESCALE, false_alarms
 from fmhagen.tune.candidates import candidates
+from tests.generated.shipped import path_of, shipped_programs
 from tests.support import lints, programs
 from tests.support.fakes import TorchAttention
 from tests.support.machine import pretend_compiler
@@ -23,7 +23,7 @@ UNKNOWN = "error: [C3] arrive count 1 does not match count=128\n\n  --> a.py:5:8
 
 
 def plan_of(name):
-    return plan_file(shipped_specs()[name]).main
+    return shipped_programs()[name].main
 
 
 def test_a_correct_kernel_on_nvidias_own_one_slot_pipeline_draws_exactly_the_accepted_findings(tmp_path):
@@ -41,7 +41,7 @@ def test_a_finding_is_accepted_only_where_its_cause_is():
 
 
 def test_a_modules_constants_show_the_causes_that_its_plan_has():
-    kernels = [(plan_of(name), module_of(programs.GENERATED / f"{name}.py")) for name in shipped_specs()]
+    kernels = [(plan_of(name), module_of(path_of(name))) for name in shipped_programs()]
     two_tiles = {"arch": "sm_100a", "dtype": "bf16", "head_dim": 64, "tiler": {"q": 256}, "operands": {"p": "smem"}}
     kernels += [(each.plan, each.target.module) for each in itertools.islice(candidates("a", two_tiles), 2)]
     found = [false_alarms(module.constants) for _, module in kernels]

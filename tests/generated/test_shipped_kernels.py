@@ -2,9 +2,11 @@
 
 import pytest
 
-from fmhagen.codegen.emit.build import plan_file
-from fmhagen.loading.sources import module_of, shipped_specs, target_of
+from fmhagen.codegen.families import FAMILIES
+from fmhagen.loading.sources import module_of, target_of
 from fmhagen.runtime.store.compiler import compile_module
+from fmhagen.workbench.records import Verification, record_path
+from tests.generated.shipped import path_of, shipped_programs
 from tests.support import lints, programs
 from tools.count_softmax import disassemble
 
@@ -13,12 +15,21 @@ INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "
 
 
 def unexplained(build, name):
-    return lints.unexplained(build.lints, plan_file(shipped_specs()[name]).main)
+    return lints.unexplained(build.lints, shipped_programs()[name].main)
 
 
-@pytest.mark.parametrize("name", shipped_specs())
+def first_of_each_kind():
+    """The modules that between them have every family and every small kernel."""
+    firsts = {}
+    for name, program in shipped_programs().items():
+        for kind in (program.family, *(kernel.name for kernel in program.kernels if kernel is not program.main)):
+            firsts.setdefault(kind, name)
+    return sorted(set(firsts.values()))
+
+
+@pytest.mark.parametrize("name", shipped_programs())
 def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled):
-    arch, build = module_of(name).interface.arch, compiled(name)
+    arch, build = module_of(path_of(name)).interface.arch, compiled(path_of(name))
     assert f".target {arch}" in build.ptx.read_text()
     sass = disassemble(build.cubin)
     assert [instruction for instruction in INSTRUCTIONS[arch] if instruction not in sass] == []
@@ -26,9 +37,24 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     assert unexplained(build, name) == []
 
 
-@pytest.mark.parametrize("name", shipped_specs())
+@pytest.mark.parametrize("name", first_of_each_kind())
 def test_module_compiles_on_its_own_with_static_shapes(name, tmp_path):
-    assert unexplained(programs.build("standalone", programs.GENERATED / f"{name}.py", tmp_path), name) == []
+    assert unexplained(programs.build("standalone", path_of(name), tmp_path), name) == []
+
+
+def test_every_family_has_a_shipped_module():
+    families = {family.name for listed in FAMILIES.values() for family in listed}
+    assert {program.family for program in shipped_programs().values()} == families
+
+
+def test_the_last_verify_of_every_module_passed():
+    """It may have been of older code, since a change can be made with no GPU. `fmhagen diff` says so then."""
+    paths = {name: [record_path(path_of(name), emulated) for emulated in (False, True)] for name in shipped_programs()}
+    outcomes = {
+        name: {Verification.model_validate_json(path.read_text()).passed for path in either if path.exists()}
+        for name, either in paths.items()
+    }
+    assert [name for name, passed in outcomes.items() if passed != {True}] == []
 
 
 def test_emulated_library_links(tmp_path):

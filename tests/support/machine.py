@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import resource
 from types import SimpleNamespace
+from unittest import mock
 
 from fmhagen.runtime.store import compiler
 
@@ -36,6 +37,7 @@ def room_for(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # an import would leave its bytecode cut short
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
