@@ -9,9 +9,13 @@ from typing import Self, cast
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fmhagen.bench.gradients import ExpectedGradients, forward_of
+from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.interface import Interface, Mask
 from fmhagen.runtime.partial import Partial, merge
+from fmhagen.verify import reference
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
 
@@ -26,6 +30,7 @@ BACKENDS = {
 }
 
 Attention = Callable[[], torch.Tensor | Partial]
+Backward = Callable[[], Tensors]  # gives each gradient by the key of its input
 
 
 @dataclass(frozen=True)
@@ -53,17 +58,19 @@ class Workload:
 
     @property
     def flops(self) -> float:
-        """Of self-attention: both products over the visible band, whose area is half the square when causal."""
-        mask = self.interface.mask
+        """Of self-attention: each product over the visible band, whose area is half the square when causal.
+
+        The forward has two products. The backward makes the scores again, and then dP, dQ, dK and dV.
+        """
+        mask, qk, v = self.interface.mask, self.interface.head_dim_qk, self.interface.head_dim_v
+        width = qk + v if self.interface.direction == "forward" else 3 * qk + 2 * v
 
         def area(seq: int) -> float:
             below = 0 if mask.left is None else max(0, seq - mask.left - 1)
             above = 0 if mask.right is None else max(0, seq - mask.right)
             return seq**2 - below**2 / 2 - above**2 / 2
 
-        return (
-            2 * self.heads_q * sum(map(area, self.lengths)) * (self.interface.head_dim_qk + self.interface.head_dim_v)
-        )
+        return 2 * self.heads_q * sum(map(area, self.lengths)) * width
 
     @property
     def cache_bytes(self) -> int:
@@ -76,7 +83,22 @@ class Workload:
         """Random values: on zeros a GPU draws less power and runs faster than it ever will in use."""
         rows = [1] * self.batch if self.interface.decode else self.lengths
         generator = torch.Generator(device).manual_seed(0)
-        return Inputs.random(self.interface, generator, rows, self.lengths, (self.heads_q, self.heads_kv))
+        return Inputs.random(forward_of(self.interface), generator, rows, self.lengths, (self.heads_q, self.heads_kv))
+
+    def backward_inputs(self, inputs: Inputs, forward: Kernel | None = None) -> Tensors:
+        """What a backward kernel is given. Without a forward kernel, the slower reference makes `out` and `lse`."""
+        interface = self.interface
+        arguments = lay_out(inputs, interface, spare=0)
+        given = {interface.keys[name]: t[0] if interface.arguments[name].packed else t for name, t in arguments.items()}
+        if forward:
+            passed = keywords(lay_out(inputs, forward.interface, spare=0), forward.interface)
+            out, lse = cast(tuple[torch.Tensor, torch.Tensor], forward(**passed, return_lse=True))
+        else:
+            results = reference.attention(inputs, interface, interface.head_dim_qk**-0.5, torch.float32)
+            out, lse = (tensor[0] if interface.varlen else tensor for tensor in results)
+        out = out.to(inputs.q.dtype)
+        d_out = torch.empty_like(out).normal_(generator=torch.Generator(out.device).manual_seed(1))
+        return given | {"out": out, "lse": lse.contiguous(), "d_out": d_out}
 
     def checker(self, inputs: Inputs) -> Callable[[Attention], list[str]]:
         """Judges contenders on the first head of the first sequence and the last head of the last."""
@@ -92,18 +114,60 @@ class Workload:
 
         return misses
 
+    def backward_checker(self, inputs: Inputs, given: Tensors) -> Callable[[Backward], list[str]]:
+        """Judges dQ, dK and dV on the first KV head of the first sequence and the last KV head of the last."""
+        corners = [ExpectedGradients.of(inputs, self.interface, given["d_out"], end) for end in (0, -1)]
+
+        def misses(contender: Backward) -> list[str]:
+            gradients = contender()
+            return [miss for corner in corners for miss in corner.misses(gradients)]
+
+        return misses
+
 
 def ours(kernel: Kernel, inputs: Inputs) -> Attention:
     passed = keywords(lay_out(inputs, kernel.interface, spare=0), kernel.interface)
     return cast(Attention, functools.partial(kernel, **passed))
 
 
+def backward_of(kernel: BackwardKernel, given: Tensors, deterministic: bool = False) -> Backward:
+    """The whole backward pass, allocation included. `given` comes from `Workload.backward_inputs`."""
+    return functools.partial(kernel.call, given, None, deterministic)
+
+
+def torch_backwards(interface: Interface, inputs: Inputs, d_out: torch.Tensor) -> dict[str, Backward]:
+    """The backward passes of `torch_backends`."""
+    if not _is_plain(interface, inputs):
+        return {}
+    d_out = d_out.view(*inputs.q.shape[:3], -1)
+    calls = {name: sdpa_backward(backend, inputs, interface.mask, d_out) for name, backend in BACKENDS.items()}
+    return {name: call for name, call in calls.items() if call}
+
+
 def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]:
     """Those of torch's fused backends that compute what the interface describes."""
-    if inputs.others or interface.softcap or interface.score or inputs.keys:
+    if not _is_plain(interface, inputs):
         return {}
     calls = {name: sdpa(backend, inputs, interface.mask) for name, backend in BACKENDS.items()}
     return {name: call for name, call in calls.items() if call}
+
+
+def _is_plain(interface: Interface, inputs: Inputs) -> bool:
+    return not (inputs.others or interface.softcap or interface.score or inputs.keys)
+
+
+def sdpa_backward(backend: SDPBackend, inputs: Inputs, mask: Mask, d_out: torch.Tensor) -> Backward | None:
+    """The backward pass of one call of `sdpa`, or None if the backend does not take this problem."""
+    q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        if not (forward := sdpa(backend, Inputs(q, k, v), mask)):
+            return None
+        out = cast(torch.Tensor, forward())
+
+    def call() -> Tensors:
+        return dict(zip("qkv", torch.autograd.grad(out, leaves, d_out, retain_graph=True), strict=True))
+
+    return call if _runs(call) else None
 
 
 def sdpa(backend: SDPBackend, inputs: Inputs, mask: Mask) -> Attention | None:
@@ -120,11 +184,15 @@ def sdpa(backend: SDPBackend, inputs: Inputs, mask: Mask) -> Attention | None:
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
         return out.transpose(1, 2)
 
+    return call if _runs(call) else None
+
+
+def _runs(call: Callable[[], object]) -> bool:
     with warnings.catch_warnings(action="ignore"):  # a refusal comes with a warning for each other backend
         try:
             call()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
-            return None
-    return call
+            return False
+    return True

@@ -2,11 +2,13 @@
 
 The figures are TFLOP/s, or for a decode kernel the GB/s at which one query reads the cache.
 A contender is timed only if its result is right.
+A spec with `backward` gets a second table, for its whole backward pass.
 """
 
 import argparse
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from fmhagen.cli import arguments
 from fmhagen.loading.sources import targets_of
@@ -14,6 +16,7 @@ from fmhagen.runtime.errors import KernelError
 
 if TYPE_CHECKING:
     from fmhagen.bench.workload import Workload
+    from fmhagen.runtime.call.backward import BackwardKernel
     from fmhagen.runtime.call.kernel import Kernel
 
 LENGTHS = (1024, 4096, 16384)
@@ -50,19 +53,18 @@ def run(args: argparse.Namespace) -> int:
     return 0 if right else 1
 
 
-def _report(kernel: "Kernel", workload: "Workload") -> bool:
+def _report(kernel: "Kernel | BackwardKernel", workload: "Workload") -> bool:
     """Print one row, whose ratio is ours to the best backend's. Returns whether our result was right."""
     from fmhagen.bench import timing
-    from fmhagen.bench.workload import BACKENDS, ours, torch_backends
+    from fmhagen.bench.workload import BACKENDS
 
-    inputs = workload.inputs(next(iter(kernel.sm_counts)))
-    check = workload.checker(inputs)
-    contenders = {"fmhagen": ours(kernel, inputs)}
-    if misses := check(contenders["fmhagen"]):
+    check, own, backends = _field(kernel, workload)
+    contenders = {"fmhagen": own}
+    if misses := check(own):
         print(f"fmhagen: error: {kernel.name} is wrong at {workload}: {misses[0]}", file=sys.stderr)
         return False
     cells = dict.fromkeys(["fmhagen", *BACKENDS, "ratio"], "-")
-    for name, call in torch_backends(kernel.interface, inputs).items():
+    for name, call in backends.items():
         if check(call):
             cells[name] = "wrong"
         else:
@@ -75,6 +77,21 @@ def _report(kernel: "Kernel", workload: "Workload") -> bool:
         cells["ratio"] = f"{min(others) / seconds['fmhagen']:.2f}"
     print(_row(str(workload), list(cells.values())), flush=True)
     return True
+
+
+def _field(
+    kernel: "Kernel | BackwardKernel", workload: "Workload"
+) -> tuple[Callable[[Any], list[str]], Callable[[], object], Mapping[str, Callable[[], object]]]:
+    """The check of a contender, our call, and those of torch's backends."""
+    from fmhagen.bench.workload import backward_of, ours, torch_backends, torch_backwards
+    from fmhagen.runtime.call.kernel import Kernel
+
+    inputs = workload.inputs(next(iter(kernel.sm_counts)))
+    if isinstance(kernel, Kernel):
+        return workload.checker(inputs), ours(kernel, inputs), torch_backends(kernel.interface, inputs)
+    given = workload.backward_inputs(inputs)
+    backends = torch_backwards(kernel.interface, inputs, given["d_out"])
+    return workload.backward_checker(inputs, given), backward_of(kernel, given), backends
 
 
 def _row(label: str, cells: list[str]) -> str:
