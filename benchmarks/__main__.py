@@ -1,6 +1,7 @@
 """Time fmhagen's Hopper kernels beside FlashAttention-4, cuDNN and FFPA, and write a table and a chart.
 
 With no step named, all three run. `prepare` needs no GPU, and `run` needs only the folder that `prepare` filled.
+They cover the forward pass, or with `--backward` the backward pass.
 """
 
 import argparse
@@ -11,8 +12,8 @@ from pathlib import Path
 import pydantic
 
 from benchmarks import report
-from benchmarks.features import STUDIES
-from benchmarks.grid import ROWS
+from benchmarks.features import BACKWARD_STUDIES, STUDIES
+from benchmarks.grid import BACKWARD_ROWS, ROWS
 from benchmarks.results import Results
 from fmhagen import KernelError, SpecError
 
@@ -22,28 +23,36 @@ STEPS = ("prepare", "run", "report")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("step", nargs="?", choices=STEPS)
+    parser.add_argument("--backward", action="store_true", help="the backward pass in place of the forward")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
-    parser.add_argument("--results", type=Path, help="default: FOLDER/results.json; the report goes beside it")
+    parser.add_argument(
+        "--results", type=Path, help="default: FOLDER/results.json or backward.json; the report goes beside it"
+    )
     parser.add_argument(
         "--only",
         action="append",
         metavar="TEXT",
         help="only shapes with this in their label, and studies that start with it",
     )
+    parser.add_argument("--skip", action="append", default=[], metavar="TEXT", help="none with this in their label")
     args = parser.parse_args(argv)
     texts = tuple(args.only or [""])
-    rows = [row for row in ROWS if any(text in row.label for text in texts)]
-    studies = [study for study in STUDIES if study.label.startswith(texts)]
+    all_rows, all_studies = (BACKWARD_ROWS, BACKWARD_STUDIES) if args.backward else (ROWS, STUDIES)
+    rows = [row for row in all_rows if _has(row.label, texts) and not _has(row.label, args.skip)]
+    studies = [study for study in all_studies if study.label.startswith(texts) and not _has(study.label, args.skip)]
     if not rows and not studies:
-        labels = [row.label for row in ROWS] + [study.label for study in STUDIES]
+        labels = [row.label for row in all_rows] + [study.label for study in all_studies]
         parser.error(f"no row matches; the rows are {'; '.join(labels)}")
     steps = [args.step] if args.step else STEPS
-    results_path = args.results or args.folder / "results.json"
+    results_path = args.results or args.folder / ("backward.json" if args.backward else "results.json")
 
     right = True
     try:
         if "prepare" in steps or "run" in steps:
-            from benchmarks import measure  # imports torch
+            from benchmarks import measure as forward  # imports torch
+            from benchmarks.backward import measure as backward
+
+            measure = backward if args.backward else forward
         if "prepare" in steps:
             measure.prepare(rows, studies, args.folder)
         if "run" in steps:
@@ -54,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0 if right else 1
+
+
+def _has(label: str, texts: Sequence[str]) -> bool:
+    return any(text in label for text in texts)
 
 
 def _report(results_path: Path) -> None:

@@ -24,24 +24,33 @@ PACKAGES = {FA4: "flash-attn-4", FFPA: "ffpa-attn"}
 
 
 class WatchedCache(dict[object, Any]):
-    """Takes the place of a peer's compile cache, to learn which kernel a call asked for."""
+    """Takes the place of a peer's compile cache, to learn which kernels a call asked for."""
 
-    asked: object = None
+    def __init__(self) -> None:
+        self.asked: list[object] = []
 
     def __contains__(self, key: object) -> bool:
-        self.asked = key
+        self.asked.append(key)
         return super().__contains__(key)
+
+    def get(self, key: object, default: Any = None, /) -> Any:
+        self.asked.append(key)
+        return super().get(key, default)
 
 
 def front_end(peer: str) -> Any:
     if peer == FA4:
         return importlib.import_module("flash_attn.cute.interface")._flash_attn_fwd
-    # FFPA's packages look for a GPU as they initialise, so they are registered without being run.
+    return ffpa_module("_ffpa_fwd_sm90")._ffpa_attn_forward_sm90
+
+
+def ffpa_module(name: str) -> Any:
+    """FFPA's packages look for a GPU as they initialise, so they are registered without being run."""
     for package in ("ffpa_attn", "ffpa_attn.cute"):
         if not (spec := importlib.util.find_spec(package)):
             raise ModuleNotFoundError(package)
         sys.modules[package] = importlib.util.module_from_spec(spec)
-    return importlib.import_module("ffpa_attn.cute._ffpa_fwd_sm90")._ffpa_attn_forward_sm90
+    return importlib.import_module(f"ffpa_attn.cute.{name}")
 
 
 def call_with_fake_tensors(forward: Any, row: Row) -> None:
@@ -49,6 +58,10 @@ def call_with_fake_tensors(forward: Any, row: Row) -> None:
         shapes = [(row.batch, row.seq, heads, row.head_dim) for heads in (row.heads_q, row.heads_kv, row.heads_kv)]
         tensors = [torch.empty(shape, dtype=DTYPES[row.dtype], device="cuda") for shape in shapes]
         forward(*tensors, causal=row.causal, return_lse=True)
+
+
+def library_name(peer: str, first_use: str) -> str:
+    return f"{peer}-{hashlib.sha256(first_use.encode()).hexdigest()[:8]}.so"
 
 
 def link(compiled: Any, library: Path) -> None:
@@ -67,10 +80,10 @@ def main(peer: str, index_path: Path, labels: list[str]) -> None:
     linked: dict[object, str] = {}
     for row in (row for row in ROWS if row.label in labels):
         call_with_fake_tensors(forward, row)
-        if cache.asked not in linked:
-            linked[cache.asked] = f"{peer}-{hashlib.sha256(row.label.encode()).hexdigest()[:8]}.so"
-            link(cache[cache.asked], index_path.with_name(linked[cache.asked]))
-        index["libraries"][row.label] = linked[cache.asked]
+        if (key := cache.asked[-1]) not in linked:
+            linked[key] = library_name(peer, row.label)
+            link(cache[key], index_path.with_name(linked[key]))
+        index["libraries"][row.label] = linked[key]
         index_path.write_text(json.dumps(index, indent=2))
         print(f"{peer}: {row.label}", flush=True)
 

@@ -58,15 +58,18 @@ def _decode(batch: int, heads_q: int, heads_kv: int, head_dim: int, seq: int) ->
 
 _ALIBI = "softmax: {score: score - slope * (q_pos - k_pos), parameters: [slope]}"
 
+WINDOW = _cost("window of 1k against causal, d128 16k", "mask: {left: 1023, right: 0}", seq=16384)
+
 STUDIES = [
     _decode(1, 32, 8, 128, 32768),
     _decode(32, 32, 8, 128, 8192),
     _decode(8, 16, 8, 256, 8192),
     _decode(16, 32, 4, 512, 8192),
-    _cost("window of 1k against causal, d128 16k", "mask: {left: 1023, right: 0}", seq=16384),
+    WINDOW,
     _cost("sink, d64 causal 4k", "mask: causal\nsoftmax: {sink: true}", head_dim=64),
     _cost("softcap, d128 causal 4k", "mask: causal\nsoftmax: {softcap: 30}"),
     _cost("ALiBi, d128 causal 4k", f"mask: causal\n{_ALIBI}"),
     _ragged("causal"),
     _ragged("none"),
 ]
+BACKWARD_STUDIES = [WINDOW]

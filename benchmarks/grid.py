@@ -1,6 +1,6 @@
 """The rows of the benchmark, and who competes in each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 OURS, FA4, CUDNN, FFPA, GEMM = "fmhagen", "FlashAttention-4", "cuDNN", "FFPA", "cuBLAS GEMM"
 HEAD_DIMS = (64, 128, 256, 512)
@@ -18,6 +18,7 @@ class Row:
     dtype: str = "bf16"
     v_is_k: bool = False
     sustained: bool = False
+    deterministic: bool = False  # of a backward pass
 
     @property
     def kernel(self) -> str:
@@ -37,6 +38,7 @@ class Row:
             self.dtype: self.dtype != "bf16",
             "V is K": self.v_is_k,
             "sustained": self.sustained,
+            "deterministic": self.deterministic,
         }
         shape = f"d{self.head_dim} {'causal' if self.causal else 'full'} {length}"
         return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
@@ -45,7 +47,7 @@ class Row:
     def peers(self) -> tuple[str, ...]:
         if self.v_is_k:
             return ()
-        return (FFPA,) if self.head_dim > 256 else (FA4, CUDNN)
+        return (FFPA,) if self.head_dim > 256 else (FA4,) if self.deterministic else (FA4, CUDNN)
 
 
 def _usual(head_dim: int, causal: bool, seq: int, dtype: str = "bf16", sustained: bool = False) -> Row:
@@ -66,3 +68,6 @@ EXTRAS = [
 ]
 
 ROWS = GRID + EXTRAS
+
+DETERMINISTIC = [replace(row, deterministic=True) for row in GRID if FA4 in row.peers]
+BACKWARD_ROWS = GRID + DETERMINISTIC + EXTRAS

@@ -22,18 +22,22 @@ _UNUSED_ARGUMENTS = {FA4: (*[None] * 9, (None, None), *[None] * 3), FFPA: (None,
 
 def prepare(rows: Sequence[Row], folder: Path) -> None:
     """Compile, for each row, the kernel that the peer's own front end picks for its shape."""
-    folder.mkdir(parents=True, exist_ok=True)
+    for peer in _UNUSED_ARGUMENTS:
+        done = _index(folder, peer)["libraries"]
+        compile_for("benchmarks.compile_peer", peer, index_path(folder, peer), [r for r in rows if r.label not in done])
+
+
+def compile_for(script: str, peer: str, index: Path, rows: Sequence[Row]) -> None:
+    """Run a script that compiles the peer for those of the rows in which it competes."""
+    index.parent.mkdir(parents=True, exist_ok=True)
     environment = os.environ | {
         "CUTE_DSL_ARCH": "sm_90a",
         "FLASH_ATTENTION_ARCH": "sm_90a",
         "FLASH_ATTENTION_NUM_SMS": "132",
     }
-    for peer in _UNUSED_ARGUMENTS:
-        done = _index(folder, peer)["libraries"]
-        if labels := [row.label for row in rows if peer in row.peers and row.label not in done]:
-            command = [sys.executable, "-m", "benchmarks.compile_peer", peer, str(index_path(folder, peer)), *labels]
-            if subprocess.run(command, env=environment).returncode:
-                raise KernelError(f"{peer} did not compile: run `pip install --no-deps -r benchmarks/requirements.txt`")
+    labels = [row.label for row in rows if peer in row.peers]
+    if labels and subprocess.run([sys.executable, "-m", script, peer, index, *labels], env=environment).returncode:
+        raise KernelError(f"{peer} did not compile: run `pip install --no-deps -r benchmarks/requirements.txt`")
 
 
 def contender(folder: Path, peer: str, row: Row, inputs: Inputs) -> Attention:

@@ -77,7 +77,7 @@ def test_decode_study(monkeypatch):
 
 
 def test_each_study_has_specs_that_build_different_kernels(tmp_path):
-    paths = measure._specs([], STUDIES, tmp_path)
+    paths = measure.spec_paths([], STUDIES, tmp_path)
     (tmp_path / "specs").mkdir()
     for text, path in paths.items():
         path.write_text(text)

@@ -1,0 +1,1 @@
+"""The same rows and peers, for the backward pass."""
