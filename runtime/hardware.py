@@ -8,6 +8,7 @@ class Architecture:
     capability: tuple[int, int]  # of the GPUs that run it. An `a` architecture runs on no other, earlier or later
     cards: str
     emulated_on: str | None = None
+    has_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Element:
 
 
 ARCHITECTURES = {
-    "sm_90a": Architecture((9, 0), "Hopper (H100, H200)"),
+    "sm_90a": Architecture((9, 0), "Hopper (H100, H200)", has_backward=True),
     "sm_100a": Architecture((10, 0), "data-centre Blackwell (B200)", emulated_on="sm_90a"),
 }
 ELEMENTS = {

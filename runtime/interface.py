@@ -161,6 +161,12 @@ class Interface(Record):
             sizes[name] = formula(sizes)
         return sizes
 
+    def is_backward_of(self, forward: "Interface") -> bool:
+        meaning = {"arch", "dtype", "head_dim_qk", "head_dim_v", "mask", "softcap", "score"}
+        own_inputs = set(self.inputs) - {"v", "out", "lse", "d_out", "d_lse"}
+        same = self.model_dump(include=meaning) == forward.model_dump(include=meaning)
+        return same and own_inputs == set(forward.inputs) - {"v"} and bool(forward.statistics)
+
     @property
     def scalars(self) -> tuple[str, ...]:
         """What the kernel takes after its tensors."""

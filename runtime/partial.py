@@ -1,5 +1,6 @@
 """Attention over part of the keys, and how the parts combine."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ class Partial(NamedTuple):
     """What a kernel with `normalize: false` returns, all in fp32.
 
     Attention over these keys alone is `out / row_sum`, and its LSE is `row_max + log(row_sum)`. `row_max` is the
-    offset that the exponentials used, which may lie a little below the largest score. A ragged batch has no batch
-    dimension.
+    offset that the exponentials used, which may lie a little below the largest score. It is a constant to autograd,
+    so gradients are right for whatever does not depend on that choice. A ragged batch has no batch dimension.
     """
 
     out: torch.Tensor  # (batch, seq, heads, dim)
@@ -20,18 +21,20 @@ class Partial(NamedTuple):
 
 
 def merge(parts: Iterable[Partial]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and LSE, in fp32, of attention over all the parts' keys together."""
+    """The output and LSE, in fp32, of attention over all the parts' keys together. Both are differentiable."""
     parts = _checked(parts)
     maxima = torch.stack([part.row_max for part in parts])
     # Where no part saw a key, any finite offset gives weights of 0; -inf would give NaN.
-    offset = maxima.amax(0).clamp(min=torch.finfo(maxima.dtype).min)
+    offset = maxima.detach().amax(0).clamp(min=torch.finfo(maxima.dtype).min)
     weights = (maxima - offset).exp()
     total = (weights * torch.stack([part.row_sum for part in parts])).sum(0)
-    shares = torch.where(total == 0, 0, weights / total)
+    empty = total == 0
+    total = total.masked_fill(empty, 1)  # dividing by 0 would make NaN gradients, even where they are not used
+    shares = (weights / total).masked_fill(empty, 0)
     out = torch.zeros_like(parts[0].out)
     for part, share in zip(parts, shares, strict=True):
         out.addcmul_(part.out, share.mT.unsqueeze(-1))
-    return out, offset + total.log()
+    return out, (offset + total.log()).masked_fill(empty, -math.inf)
 
 
 def _checked(parts: Iterable[Partial]) -> list[Partial]:

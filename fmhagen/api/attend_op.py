@@ -1,4 +1,4 @@
-"""`attention` as a custom op."""
+"""`attention` as a custom op, and its gradients as another."""
 
 import html
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import Options, arguments_of
-from fmhagen.api.kernels import CALLS, prepare
-from fmhagen.runtime.call import ops, route
+from fmhagen.api.derive import Options, arguments_of, traits_of
+from fmhagen.api.kernels import CALLS, backward_kernel, prepare
+from fmhagen.runtime.call import gradients, ops, route
 from fmhagen.runtime.call.declared import Declared, by_key
 from fmhagen.runtime.call.tensors import Tensors
 
@@ -28,11 +28,37 @@ def _attend(
     decode: bool | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    deterministic: bool | None = None,
+    backward: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
     given = ops.received(tensors, keys)
-    options = _unescaped(Options(left, right, align, softcap, score, decode, num_splits, return_lse))
+    options = _unescaped(
+        Options(left, right, align, softcap, score, decode, num_splits, return_lse, deterministic, backward)
+    )
     results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
+    return results
+
+
+@torch.library.custom_op("fmhagen::attend_backward", mutates_args=())
+def _attend_backward(
+    tensors: list[Tensor],
+    keys: str,
+    *,
+    scale: float | None = None,
+    left: int | None = None,
+    right: int | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    score: str | None = None,
+    decode: bool | None = None,
+    num_splits: int | None = None,
+    deterministic: bool | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    given = ops.received(tensors, keys)
+    options = _unescaped(Options(left, right, align, softcap, score, decode, num_splits, backward=True))
+    found = gradients.launch(backward_kernel(traits_of(given, options)), given, scale, deterministic)
+    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.padded(gradients.packed(found, given), gradients.COUNT)
     return results
 
 
@@ -43,7 +69,7 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
     if route.are_plain(given):
         return ops.padded(prepare(given, settings)(given, options.get("scale")), 2)
     q, (*batch, seq, heads, _) = given["q"], given["q"].shape
-    lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * settings.return_lse
+    lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * (settings.return_lse or settings.backward)
     return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)
 
 
@@ -61,4 +87,4 @@ def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
     return Declared(inputs, [each for each in arguments.values() if each.role == "output"], settings.score)
 
 
-ops.add_rules(_attend, _declare)
+ops.add_rules(_attend, _attend_backward, _declare)

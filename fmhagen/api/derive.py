@@ -40,6 +40,8 @@ class Options(NamedTuple):
     decode: bool | None = None
     num_splits: int | None = None
     return_lse: bool = False
+    deterministic: bool | None = None
+    backward: bool = False  # whether a gradient can be asked for
 
 
 class Traits(NamedTuple):
@@ -61,6 +63,7 @@ class Traits(NamedTuple):
     page_size: int | None
     decode: bool
     lse: bool
+    backward: bool
 
 
 def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Traits:
@@ -68,6 +71,8 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
     for name, value, kind in (("softcap", options.softcap, numbers.Real), ("score", options.score, str)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
             raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
+    if options.deterministic is not None and not isinstance(options.deterministic, bool):
+        raise TypeError(f"deterministic must be None, True or False, not {type(options.deterministic).__name__}")
     if "parameters" in given:
         check_group("parameters", given["parameters"])
     try:
@@ -92,7 +97,8 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             padded="seqlens_k" in given,
             page_size=int(k.shape[1]) if "page_table" in given else None,
             decode=decode,
-            lse=options.return_lse,
+            lse=options.return_lse or options.backward,
+            backward=options.backward,
         )
     except (AttributeError, IndexError, KeyError, RuntimeError):
         _name_the_fault(given)
@@ -134,7 +140,7 @@ def document_of(traits: Traits, arch: str) -> Document:
 def arguments_of(given: Tensors, options: Options) -> dict[str, Argument]:
     """The declarations of a call's tensors, which are the same for any mask, architecture and kernel."""
     traits = traits_of(given, options._replace(left=None, right=None, decode=False), by_address=False)
-    document = document_of(traits, next(iter(ARCHITECTURES)))
+    document = document_of(traits._replace(backward=False), next(iter(ARCHITECTURES)))
     attention = read_attention(Spec.model_validate(document.values))
     return {
         each.name: Argument(each.role, each.dtype, each.dims, each.access, each.group)
@@ -144,10 +150,14 @@ def arguments_of(given: Tensors, options: Options) -> dict[str, Argument]:
 
 @contextlib.contextmanager
 def explained(traits: Traits, arch: str) -> Iterator[None]:
-    """Adds the cause to the refusal of a spec that V being K would mend."""
+    """Adds the cause to the refusal of a spec that needs only to do without its backward, or to have V be K."""
     try:
         yield
     except SpecError as error:
+        if traits.backward and try_plan(_values(traits._replace(backward=False), arch)):
+            raise SpecError(
+                f"an input requires grad, and this call has no backward: call it under torch.no_grad()\n{error}"
+            ) from None
         if traits.v_is_k or not try_plan(_values(traits._replace(v_is_k=True), arch)):
             raise
         raise SpecError(
@@ -171,6 +181,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "tiler": None if traits.page_size is None else {"page": _page_rows(traits.page_size)},
         "operands": {"v": "k"} if traits.v_is_k else None,
         "softmax": _softmax(traits) or None,
+        "backward": traits.backward or None,
     }
     return _without_none(values)
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fmhagen.api.derive import Options, Window, band_of, document_of, explained, traits_of
-from fmhagen.api.kernels import CALLS, Call, default_arch, prepare
+from fmhagen.api.kernels import CALLS, default_arch, prepare
 from fmhagen.codegen.check import plan_document
 from fmhagen.runtime import loader
-from fmhagen.runtime.call import ops, route
+from fmhagen.runtime.call import autograd, ops, route
+from fmhagen.runtime.call.kernel import Call
 from fmhagen.runtime.call.tensors import Tensors, gather
 from fmhagen.runtime.hardware import ARCHITECTURES
 
@@ -35,12 +36,14 @@ def attention(
     decode: bool | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    deterministic: bool | None = None,
 ) -> Any:
     """Attention on (batch, seq, heads, dim) tensors: the output, or with `return_lse` (out, lse).
 
     `window=n` shows a query the keys fewer than n positions away, and `window=(left, right)` those from `left` before
     it to `right` after it. `align` says whether the last query or the first lines up with the same end of the keys.
     `decode` picks the kernel that splits the keys among SMs; by default it serves up to four queries a sequence.
+    `deterministic` asks for gradients with the same bits in each run; None follows torch.use_deterministic_algorithms.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
     given: Tensors = {"q": q, "k": k, "v": v}
@@ -54,7 +57,10 @@ def attention(
             seqlens_k=seqlens_k,
             page_table=page_table,
         )
-    options = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)  # quicker than Options
+    # A tuple is quicker than Options.
+    options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
+    if deterministic is not None:
+        options += (deterministic,)
     if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, options)):
         return call(given, scale)
     out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **Options(*options)._asdict())
@@ -68,8 +74,8 @@ def _prepare(given: Tensors, options: tuple[Any, ...]) -> Call:
 def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **options: Any) -> str:
     """The YAML text of the spec that `attention(q, k, v, **options)` uses.
 
-    The tensors may be on any device, `meta` included. `arch` defaults to that of q's GPU, or else to
-    FMHAGEN_ARCH, or else to that of the current GPU.
+    The tensors may be on any device, `meta` included. If one needs a gradient, the spec has `backward`. `arch`
+    defaults to that of q's GPU, or else to FMHAGEN_ARCH, or else to that of the current GPU.
     """
     if unknown := options.keys() - (attention.__kwdefaults__ or {}).keys():
         raise TypeError(f"spec_for() got an unexpected keyword argument {min(unknown)!r}")
@@ -77,7 +83,8 @@ def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **opti
         raise TypeError("cu_seqlens_k needs cu_seqlens_q")
     band = band_of(options.pop("causal", False), options.pop("window", None))
     settings = Options(*band, **{name: options.pop(name) for name in Options._fields if name in options})
-    traits = traits_of(gather(q=q, k=k, v=v, **options | {"scale": None}), settings)
+    given = gather(q=q, k=k, v=v, **options | {"scale": None})
+    traits = traits_of(given, settings._replace(backward=bool(autograd.needing_gradient(given))))
     arch = arch or (loader.arch_of(q.device) if q.is_cuda else default_arch())
     if arch is None:
         choices = " or ".join(f"arch={name!r}" for name in ARCHITECTURES)

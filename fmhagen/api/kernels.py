@@ -1,43 +1,67 @@
 """The kernel that serves a call of `attention`. Each is loaded once, and each kind of call is checked once."""
 
+import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 
 from fmhagen.api.derive import Options, Traits, document_of, explained, traits_of
 from fmhagen.codegen.model.arguments import SPEC_KEYS
 from fmhagen.codegen.spec.document import Document
+from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.loading import serving
 from fmhagen.runtime import loader
-from fmhagen.runtime.call import checks
-from fmhagen.runtime.call.kernel import Kernel, meta_kernel
+from fmhagen.runtime.call import autograd, checks
+from fmhagen.runtime.call.backward import BackwardKernel
+from fmhagen.runtime.call.declared import keywords
+from fmhagen.runtime.call.kernel import Call, Kernel, meta_kernel
 from fmhagen.runtime.call.memo import Memo
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ARCHITECTURES
+from fmhagen.runtime.interface import Direction
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.store import settings
 from fmhagen.runtime.store.target import Target
 
-Call = Callable[[Tensors, float | None], Any]  # takes the tensors and the scale
 CALLS: Memo[Call] = Memo()
 _KERNELS: dict[Traits, Kernel] = {}
+_BACKWARDS: dict[Traits, BackwardKernel] = {}
 
 
 def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Call:
     """Check a call, and find its kernel."""
+    if autograd.needing_gradient(given):
+        return _differentiable(given, options._replace(backward=True))
     traits = traits_of(given, options)
     kernel = _KERNELS.get(traits) or _load(traits, given)
-    recipe = kernel.recipe(given, (options.return_lse, options.num_splits))
+    recipe = kernel.recipe(given, (traits.lse, options.num_splits))
     return functools.partial(kernel.run, recipe.heads_first() if heads_first else recipe)
+
+
+def backward_kernel(traits: Traits) -> BackwardKernel:
+    """It is loaded only once a gradient is asked for."""
+    if traits not in _BACKWARDS:
+        document, module = _derive(traits, loader.arch_of(traits.device), "backward")
+        serving.record(document.path, document.text)
+        _BACKWARDS[traits] = cast(BackwardKernel, loader.load_target(Target(module), spec=document.text))
+    return _BACKWARDS[traits]
+
+
+def _differentiable(given: Tensors, options: Options) -> Call:
+    with torch.no_grad():
+        launch = prepare(given, options)
+    kernel = None if given["q"].is_meta else functools.partial(backward_kernel, traits_of(given, options))
+    step = autograd.Step(torch.ops.fmhagen.attend, tuple(given), keywords(options._asdict()), kernel)
+    return autograd.differentiable(launch, step)
 
 
 def forget_kernels() -> None:
     """The next call of each kind loads its kernel, as in a new process."""
     _KERNELS.clear()
+    _BACKWARDS.clear()
     CALLS.clear()
     _derived.cache_clear()
 
@@ -49,13 +73,25 @@ def default_arch() -> str | None:
 
 def _load(traits: Traits, given: Tensors) -> Kernel:
     on_meta = traits.device.type == "meta"
-    document, module = _derived(traits, _arch_for_meta()) if on_meta else _derive(traits, loader.arch_of(traits.device))
+    document, module = _derived(traits, _arch_for_meta()) if on_meta else _usable(traits, loader.arch_of(traits.device))
     checks.check_tensors(module.interface, given, SPEC_KEYS)  # a wrong call is not worth a compilation
     serving.record(document.path, document.text)
     if on_meta:
         return replace(meta_kernel(module.name, module.interface), spec_keys=SPEC_KEYS)
-    _KERNELS[traits] = replace(loader.load_target(Target(module), spec=document.text), spec_keys=SPEC_KEYS)
+    kernel = cast(Kernel, loader.load_target(Target(module), spec=document.text))
+    _KERNELS[traits] = replace(kernel, spec_keys=SPEC_KEYS)
     return _KERNELS[traits]
+
+
+def _usable(traits: Traits, arch: str) -> tuple[Document, Module]:
+    """What was compiled for a call with gradients also serves it without, as a checkpoint or an evaluation needs."""
+    document, module = _derive(traits, arch)
+    if not traits.backward and serving.lacks(module):
+        with contextlib.suppress(SpecError):
+            trained = _derive(traits._replace(lse=True, backward=True), arch)
+            if not serving.lacks(trained[1]):
+                return trained
+    return document, module
 
 
 def _arch_for_meta() -> str:
@@ -67,10 +103,10 @@ def _arch_for_meta() -> str:
     raise KernelError(f"to record a call on meta tensors with no GPU, set FMHAGEN_ARCH to {' or '.join(ARCHITECTURES)}")
 
 
-def _derive(traits: Traits, arch: str) -> tuple[Document, Module]:
+def _derive(traits: Traits, arch: str, direction: Direction = "forward") -> tuple[Document, Module]:
     document = document_of(traits, arch)
     with serving.PARSING, explained(traits, arch):
-        return document, serving.module_of(document)
+        return document, serving.module_of(document, direction=direction)
 
 
 _derived = functools.lru_cache(maxsize=64)(_derive)  # no call on meta is warm, and a model makes many alike

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fmhagen.api.derive import Options, band_of
 from fmhagen.api.functional import attention
-from fmhagen.api.kernels import CALLS, Call, prepare
-from fmhagen.runtime.call import checks, route, tensors
+from fmhagen.api.kernels import CALLS, prepare
+from fmhagen.runtime.call import autograd, checks, route, tensors
+from fmhagen.runtime.call.kernel import Call
 from fmhagen.runtime.call.tensors import Tensors
 
 
@@ -23,7 +24,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's function, on (..., heads, seq, dim) tensors. A mask, dropout and gradients are errors.
+    """Torch's function, on (..., heads, seq, dim) tensors. A mask and dropout are errors.
 
     As in torch, `is_causal` lines the first query up with the first key.
     """
@@ -59,7 +60,10 @@ def _is_autocast(tensor: object) -> bool:
 
 
 def _prepare(given: Tensors, options: tuple[bool, bool]) -> Call:
-    """A tensor and its transpose have one address, so later calls of the kind need no views, unless they broadcast."""
+    """A tensor and its transpose have one address, so later calls of the kind need no views.
+
+    Those that broadcast do, and so does autograd.
+    """
     causal, grouped = options
     reaches = tensors.reaches_of(given)  # torch's own error for a view of freed memory names no cause
 
@@ -67,7 +71,7 @@ def _prepare(given: Tensors, options: tuple[bool, bool]) -> Call:
         tensors.check_memory(given, reaches)
         return _through_views(causal, grouped, given, scale)
 
-    if _broadcasts(given["q"], given["k"], given["v"], grouped):
+    if _broadcasts(given["q"], given["k"], given["v"], grouped) or autograd.needing_gradient(given):
         return with_views
     tensors.check_memory(given, reaches)
     views = {name: tensor.transpose(1, 2) for name, tensor in given.items()}

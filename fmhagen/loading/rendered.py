@@ -7,7 +7,9 @@ from pathlib import Path
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.spec.document import Document
+from fmhagen.loading.sources import suffix_of
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.interface import Direction
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.store.cache import private_root
 
@@ -15,25 +17,31 @@ from fmhagen.runtime.store.cache import private_root
 _FIRST_GENERATOR = "f2656ae7a0243aadaa6ad404956db18dc364dedacb97eb7af2a55ee7e5264a3f"
 
 
-def today(name: str, document: Document, generator: str) -> Module:
+def today(name: str, document: Document, generator: str, direction: Direction = "forward") -> Module:
     """This version's module, which the cache keeps if it can."""
-    key = f"{_sha256(document.text)}-{generator}"
+    key = f"{_stem(document, direction)}-{generator}"
     if module := _read(name, key):
         return module
-    text = render(plan_document(document))
+    text = render(plan_document(document, direction))
     with contextlib.suppress(KernelError, OSError):  # a host that runs from a bundle may have nowhere to write
         _folder().mkdir(exist_ok=True)
         (_folder() / key).write_text(f"{_sha256(key + text)}\n{text}", encoding="utf-8")
     return Module.parse(name, text)
 
 
-def by_other_versions(name: str, document: Document, generator: str) -> list[Module]:
+def by_other_versions(name: str, document: Document, generator: str, direction: Direction = "forward") -> list[Module]:
     """What they made of the same text, the latest first."""
     keys = []
     with contextlib.suppress(KernelError, OSError):
-        files = sorted(_folder().glob(f"{_sha256(document.text)}-*"), key=lambda file: -file.stat().st_mtime)
+        files = sorted(_folder().glob(f"{_stem(document, direction)}-*"), key=lambda file: -file.stat().st_mtime)
         keys = [file.name for file in files if not file.name.endswith(generator)]
-    return [module for key in [*keys, _sha256(_FIRST_GENERATOR + document.text)] if (module := _read(name, key))]
+    if direction == "forward":
+        keys.append(_sha256(_FIRST_GENERATOR + document.text))
+    return [module for key in keys if (module := _read(name, key))]
+
+
+def _stem(document: Document, direction: Direction) -> str:
+    return _sha256(document.text) + suffix_of(direction)
 
 
 def _read(name: str, key: str) -> Module | None:

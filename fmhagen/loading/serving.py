@@ -11,8 +11,9 @@ from pathlib import Path
 
 from fmhagen.codegen.spec.document import Document
 from fmhagen.loading import rendered
-from fmhagen.loading.sources import origin_of
+from fmhagen.loading.sources import name_of, origin_of
 from fmhagen.runtime.errors import file_errors
+from fmhagen.runtime.interface import Direction
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.store import cache, settings
 from fmhagen.runtime.store.bundle import bundle_in_use
@@ -44,22 +45,31 @@ def _link_into(folder: Path, draft: Path) -> None:
             return
 
 
-def module_of(document: Document, bundle: str | os.PathLike[str] | None = None) -> Module:
+def module_of(
+    document: Document, bundle: str | os.PathLike[str] | None = None, direction: Direction = "forward"
+) -> Module:
     """The module whose kernel serves the spec: today's, unless all that may be used was compiled from another."""
-    name, origin, source = Path(document.path).stem, origin_of(document), bundle_in_use(bundle)
+    name, origin, source = name_of(document.path, direction), origin_of(document, direction), bundle_in_use(bundle)
     kept = source.module_of(origin.spec) if source and not document.problems else None
     if source and kept:
-        if kept.origin != origin and kept.digest != rendered.today(name, document, origin.generator).digest:
+        if kept.origin != origin and kept.digest != rendered.today(name, document, origin.generator, direction).digest:
             _warn(f"{name} in the bundle {source.folder}", f"run `fmhagen compile SPEC -o {source.folder}`")
         return replace(kept, name=name)
-    module = rendered.today(name, document, origin.generator)
+    module = rendered.today(name, document, origin.generator, direction)
     if source or settings.may_compile():
         return module
-    others = rendered.by_other_versions(name, document, origin.generator)
+    others = rendered.by_other_versions(name, document, origin.generator, direction)
     compiled = next((each for each in [module, *others] if others and cache.holds(Target(each))), module)
     if compiled.digest != module.digest:
         _warn(f"{name} in the cache", "load it once with FMHAGEN_NO_COMPILE unset")
     return compiled
+
+
+def lacks(module: Module) -> bool:
+    """Whether the module's kernel is not compiled, and may not be."""
+    if source := bundle_in_use(None):
+        return Target(module).key not in source.entries()
+    return not settings.may_compile() and not cache.holds(Target(module))
 
 
 def _warn(kernel: str, remedy: str) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
+from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
 MAX_SPLITS = 1024
@@ -22,6 +23,8 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
     for key, argument in declared.items():
         tensor = given[key]
         _check_kind(key, tensor, DTYPES[argument.dtype], given["q"])
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise no_backward(interface, key)
         _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
     _check_sizes(interface, sizes, sources)
     if interface.v_is_k and "v" in given:
@@ -39,6 +42,16 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
         raise ValueError("num_splits needs a spec with `decode: true`")
     if not is_whole(num_splits) or not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits!r}, and must be None or a whole number from 1 to {MAX_SPLITS}")
+
+
+def no_backward(interface: Interface, key: str) -> ValueError:
+    if interface.cache == "paged":
+        cause = "there is no gradient through a paged cache: use a dense or a padded one"
+    elif not ARCHITECTURES[interface.arch].has_backward:
+        cause = f"fmhagen has no backward on {interface.arch}: train on Hopper"
+    else:
+        cause = "this kernel has no backward: add `backward: true` to its spec"
+    return ValueError(f"{key} requires grad, and {cause}, or call it under torch.no_grad()")
 
 
 def check_dense(name: str, tensor: object) -> None:
@@ -102,8 +115,6 @@ def _check_kind(key: str, tensor: torch.Tensor, dtype: torch.dtype, q: torch.Ten
         raise ValueError(f"{key} is {tensor.dtype}, and this kernel needs {dtype}")
     if tensor.device != q.device:
         raise ValueError(f"{key} is on {tensor.device}, and q is on {q.device}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{key} requires grad, and this kernel has no backward: call it under torch.no_grad()")
 
 
 def _check_shape(

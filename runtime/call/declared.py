@@ -40,5 +40,14 @@ def joined(keys: Iterable[str]) -> str:
     return "|".join(escaped(key) for key in keys)
 
 
+def keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As an op takes them."""
+    return {name: escaped(value) if isinstance(value, str) else value for name, value in options.items()}
+
+
+def split(keys: str) -> tuple[str, ...]:
+    return tuple(map(html.unescape, keys.split("|")))
+
+
 def by_key(tensors: Sequence[Tensor], keys: str) -> dict[str, Tensor]:
-    return dict(zip(map(html.unescape, keys.split("|")), tensors, strict=True))
+    return dict(zip(split(keys), tensors, strict=True))

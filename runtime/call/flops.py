@@ -1,4 +1,4 @@
-"""What torch's FlopCounterMode counts for a call: as for its own attention, both products with no credit for a mask."""
+"""What torch's FlopCounterMode counts for a call: as for its own attention, each product with no credit for a mask."""
 
 import functools
 import math
@@ -26,4 +26,6 @@ def _count(declare: Declare, tensors: Sequence[Tensor], keys: str, *, out_val: S
     given = by_key(tensors, keys)
     *rows, head_dim = given["q"].shape
     seq_k = keys_a_sequence(declare(given, options).sizes(given))
+    if "d_out" in given:
+        return 2 * math.prod(rows) * seq_k * (3 * head_dim + 2 * given["d_out"].shape[-1])
     return 2 * math.prod(rows) * seq_k * (head_dim + out_val[0].shape[-1])

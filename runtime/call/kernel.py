@@ -16,6 +16,7 @@ from fmhagen.runtime.interface import Interface, Sizes
 from fmhagen.runtime.partial import Partial
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | Partial
+Call = Callable[[Tensors, float | None], Any]  # takes the tensors and the scale, and gives a Result
 
 
 @dataclass(frozen=True, eq=False)

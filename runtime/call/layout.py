@@ -32,9 +32,9 @@ class Layout(NamedTuple):
         order = list(range(len(shape) - 1))
         if all(strides[dim] != 0 or shape[dim] == 1 for dim in order):
             order.sort(key=lambda dim: -strides[dim])
-        dense, span = [1] * len(shape), shape[-1] or 1
+        dense, span = [1] * len(shape), torch.sym_max(shape[-1], 1)
         for dim in reversed(order):
-            dense[dim], span = span, span * (shape[dim] or 1)
+            dense[dim], span = span, span * torch.sym_max(shape[dim], 1)
         return cls(tuple(shape), tuple(dense))
 
     def steps(self) -> tuple[int, ...]:

@@ -5,25 +5,29 @@ arguments are keywords, and it returns a fixed number of tensors.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fmhagen.runtime.call import flops
+from fmhagen.runtime.call import autograd, flops, gradients
 from fmhagen.runtime.call.checks import check_dense
-from fmhagen.runtime.call.declared import DECLARE, Declare, by_key, escaped, joined
+from fmhagen.runtime.call.declared import DECLARE, Declare, by_key, joined, keywords
 from fmhagen.runtime.call.kernel import Result
 from fmhagen.runtime.call.route import has_forward_mode
 from fmhagen.runtime.call.tensors import Tensors
 
 
-def add_rules(op: Any, declare: Declare) -> None:
-    """Teaches vmap, DTensor and the flop counter an op."""
-    op.register_vmap(functools.partial(_one_by_one, op))
+def add_rules(op: Any, backward_op: Any, declare: Declare) -> None:
+    """Teaches autograd, vmap, DTensor and the flop counter an op, and the op that gives its gradients."""
+    autograd.add_formula(op, backward_op)
+    backward_op.register_fake(lambda tensors, keys, **_: padded(gradients.like(by_key(tensors, keys)), gradients.COUNT))
+    op.register_vmap(functools.partial(_one_by_one, functools.partial(autograd.invoke, op._opoverload.overloadpacket)))
+    backward_op.register_vmap(functools.partial(_one_by_one, backward_op))
     DECLARE[op._opoverload] = declare
+    DECLARE[backward_op._opoverload] = functools.partial(gradients.declared, declare)
     flops.register()
 
 
@@ -33,12 +37,12 @@ def call_op(op: Any, given: Tensors, **options: Any) -> Sequence[Tensor]:
         check_dense(key, given.get(key))
         if hasattr(given[key], "placements"):
             import fmhagen.runtime.call.sharding  # noqa: F401  (it imports DTensor, which takes a second)
-    refuse_gradients(given)
+    refuse_tangents(given)
+    autograd.refuse_out(given)
     if not torch.compiler.is_compiling():
         flops.register()
     inputs = {key: tensor for key, tensor in given.items() if key != "out"}
-    options = {name: escaped(value) if isinstance(value, str) else value for name, value in options.items()}
-    result, *others = op(list(inputs.values()), joined(inputs), **options)
+    result, *others = autograd.invoke(op, list(inputs.values()), joined(inputs), **keywords(options))
     if (out := given.get("out")) is not None:
         if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
             raise ValueError("out must have the shape, dtype and device of the result")
@@ -52,17 +56,13 @@ def received(tensors: Sequence[Tensor], keys: str) -> Tensors:
     if has_forward_mode():
         # The dispatcher has switched views off, and reading a tangent makes one.
         with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-            refuse_gradients(given)
+            refuse_tangents(given)
     return given
 
 
-def refuse_gradients(tensors: Mapping[str, Tensor | None]) -> None:
-    """An op runs with gradients off and drops tangents, so the kernel's own check comes too late."""
+def refuse_tangents(tensors: Tensors) -> None:
+    """An op would drop them."""
     for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad, and fmhagen has no backward: call it under torch.no_grad()")
         if has_forward_mode() and _has_tangent(tensor):
             raise ValueError(f"{name} has a tangent, and fmhagen has no forward mode derivative")
 
@@ -78,9 +78,11 @@ def padded(result: Result | Sequence[Tensor], count: int) -> Any:
     return (*results, *(results[0].new_empty(0) for _ in range(count - len(results))))
 
 
-def _one_by_one(op: Any, info: Any, in_dims: Any, tensors: Sequence[Tensor], keys: str, **options: Any) -> Any:
+def _one_by_one(
+    op: Callable[..., Any], info: Any, in_dims: Any, tensors: Sequence[Tensor], keys: str, **options: Any
+) -> Any:
     """The rule for vmap. Any tensor may be mapped, a page table or the sinks too, so each slice is a call."""
-    refuse_gradients(by_key(tensors, keys))
+    refuse_tangents(by_key(tensors, keys))
     mapped = list(zip(tensors, in_dims[0], strict=True))
     slices = ([each if dim is None else each.select(dim, i) for each, dim in mapped] for i in range(info.batch_size))
     results = tuple(map(torch.stack, zip(*(op(inputs, keys, **options) for inputs in slices), strict=True)))

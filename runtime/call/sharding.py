@@ -1,7 +1,8 @@
 """The rule for DTensors. Importing it registers it.
 
 Along each dimension of the mesh a call is cut by batch or by head, as its first operand that is so sharded. Any other
-placement is gathered first, as torch does for its own attention.
+placement is gathered first, as torch does for its own attention. The gradient of a tensor that the ranks of a cut all
+hold whole, such as the sinks under a cut by batch, is the sum of theirs.
 """
 
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fmhagen.runtime.call.declared import DECLARE, Declared, by_key
 from fmhagen.runtime.call.layout import Layout
@@ -26,16 +27,15 @@ def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: d
     sizes = declared.sizes(given)
     cuts = _cuts(given, declared, sizes)
     shards = [
-        tensor.redistribute(mesh, _placements(declared.inputs.get(key), cuts)).to_local()
+        tensor.redistribute(mesh, _placements(declared.inputs.get(key), cuts, Replicate())).to_local()
         for key, tensor in given.items()
     ]
     results = list(op(shards, keys, **options))
     for index, local in enumerate(results):
         argument = declared.outputs[index] if index < len(declared.outputs) else None
-        shape, strides = Layout.contiguous(*(argument.shape(sizes) if argument else local.shape))
-        results[index] = DTensor.from_local(
-            local, mesh, _placements(argument, cuts), shape=torch.Size(shape), stride=strides
-        )
+        shape, strides = Layout.ordered_as(argument.shape(sizes) if argument else local.shape, local.stride())
+        placements = _placements(argument, cuts, Partial() if argument else Replicate())
+        results[index] = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
     return tuple(results)
 
 
@@ -78,9 +78,13 @@ def _head_cut(declared: Declared, sizes: Sizes, parts: int) -> Cut:
     return ["heads_q"] if heads_kv == 1 else []
 
 
-def _placements(argument: Argument | None, cuts: Sequence[Cut]) -> list[Placement]:
+def _placements(argument: Argument | None, cuts: Sequence[Cut], uncut: Placement) -> list[Placement]:
+    """`uncut` is for a tensor that has none of a cut's dimensions."""
     dims = argument.caller_dims if argument else ()
-    return [next((Shard(axis) for axis, dim in enumerate(dims) if dim in cut), Replicate()) for cut in cuts]
+    return [
+        next((Shard(axis) for axis, dim in enumerate(dims) if dim in cut), uncut if cut else Replicate())
+        for cut in cuts
+    ]
 
 
 for _op in DECLARE:

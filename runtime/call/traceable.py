@@ -1,22 +1,24 @@
-"""A loaded kernel as a user holds it: one that can be traced as a custom op, copied and pickled."""
+"""A loaded kernel as a user holds it: one that can be differentiated, traced as a custom op, copied and pickled."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fmhagen.runtime.call import checks, ops, route
+from fmhagen.runtime.call import autograd, checks, gradients, ops, route
+from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.declared import Declared, by_key
-from fmhagen.runtime.call.kernel import Kernel, Result
+from fmhagen.runtime.call.kernel import Call, Kernel, Result
+from fmhagen.runtime.call.memo import Memo
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.partial import Partial
 
 # An op takes no objects. The key is a hash of the kernel's code, so a graph that torch has saved cannot name another.
-_LOADED: dict[str, Kernel] = {}
+_LOADED: dict[str, "TraceableKernel"] = {}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,15 +26,36 @@ class TraceableKernel(Kernel):
     key: str
     normalized: bool
     reload: functools.partial[Kernel] = field(repr=False)  # in any process
+    backward: Callable[[], BackwardKernel] | None = field(repr=False)  # loads it at the first call
+    _calls: Memo[Call] = field(default_factory=Memo, init=False, repr=False)
 
     def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
-        if route.is_quiet() and (recipe := self._recipes.if_plain(self.recipe, given, (return_lse, num_splits))):
-            return self.run(recipe, given, scale)
+        if route.is_quiet() and (call := self._calls.if_plain(self._prepare, given, (return_lse, num_splits))):
+            result: Result = call(given, scale)
+            return result
         options = {"key": self.key, "scale": scale, "return_lse": return_lse, "num_splits": num_splits}
         out, first, second = ops.call_op(torch.ops.fmhagen.launch, given, **options)
         if not self.normalized:
             return Partial(out, first, second)
         return (out, first) if return_lse else out
+
+    def _prepare(self, given: Tensors, options: tuple[bool, int | None]) -> Call:
+        autograd.refuse_out(given)
+        if not (self.backward and autograd.needing_gradient(given)):
+            return functools.partial(self.run, self.recipe(given, options))
+        return_lse, num_splits = options
+        with torch.no_grad():
+            recipe = self.recipe(given, (return_lse or self.normalized, num_splits))
+        keywords = {
+            "key": self.key,
+            "scale": None,
+            "return_lse": return_lse,
+            "num_splits": num_splits,
+            "backward": True,
+        }
+        kernel = None if given["q"].is_meta else self.backward
+        step = autograd.Step(torch.ops.fmhagen.launch, tuple(given), keywords, kernel)
+        return autograd.differentiable(functools.partial(self.run, recipe), step)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -41,13 +64,16 @@ class TraceableKernel(Kernel):
         return self.reload.func, self.reload.args
 
 
-def traceable(kernel: Kernel, key: str, reload: functools.partial[Kernel]) -> TraceableKernel:
-    _LOADED[key] = kernel
+def traceable(
+    kernel: Kernel, key: str, reload: functools.partial[Kernel], backward: Callable[[], BackwardKernel] | None = None
+) -> TraceableKernel:
     own = {each.name: getattr(kernel, each.name) for each in fields(Kernel) if each.init}
-    return TraceableKernel(**own, key=key, normalized=kernel.interface.normalized, reload=reload)
+    normalized, once = kernel.interface.normalized, functools.cache(backward) if backward else None
+    _LOADED[key] = TraceableKernel(**own, key=key, normalized=normalized, reload=reload, backward=once)
+    return _LOADED[key]
 
 
-def loaded(key: str) -> Kernel:
+def loaded(key: str) -> TraceableKernel:
     if key not in _LOADED:
         raise KernelError(
             f"this graph calls the kernel {key}, which is not loaded: call fmhagen.load on its spec first"
@@ -57,12 +83,41 @@ def loaded(key: str) -> Kernel:
 
 @torch.library.custom_op("fmhagen::launch", mutates_args=())
 def _launch(
-    tensors: list[Tensor], keys: str, *, key: str, scale: float | None, return_lse: bool, num_splits: int | None
+    tensors: list[Tensor],
+    keys: str,
+    *,
+    key: str,
+    scale: float | None,
+    return_lse: bool,
+    num_splits: int | None,
+    backward: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results: tuple[Tensor, Tensor, Tensor] = ops.padded(
-        loaded(key).call(ops.received(tensors, keys), scale, return_lse, num_splits), 3
-    )
+    kernel, given = loaded(key), ops.received(tensors, keys)
+    result = Kernel.call(kernel, given, scale, _returns_lse(kernel, given, return_lse, backward), num_splits)
+    results: tuple[Tensor, Tensor, Tensor] = ops.padded(result, 3)
     return results
+
+
+@torch.library.custom_op("fmhagen::launch_backward", mutates_args=())
+def _launch_backward(
+    tensors: list[Tensor], keys: str, *, key: str, scale: float | None, num_splits: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    given = ops.received(tensors, keys)
+    found = gradients.launch(_backward_of(loaded(key), given)(), given, scale, None)
+    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.padded(gradients.packed(found, given), gradients.COUNT)
+    return results
+
+
+def _backward_of(kernel: TraceableKernel, given: Tensors) -> Callable[[], BackwardKernel]:
+    if kernel.backward is None:
+        raise checks.no_backward(kernel.interface, next((key for key in given if given[key].requires_grad), "an input"))
+    return kernel.backward
+
+
+def _returns_lse(kernel: TraceableKernel, given: Tensors, return_lse: bool, backward: bool) -> bool:
+    if backward:
+        _backward_of(kernel, given)
+    return return_lse or (backward and kernel.normalized)
 
 
 @_launch.register_fake
@@ -76,10 +131,11 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
 def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
     kernel = loaded(options["key"])
     interface = kernel.interface
-    checks.check_options(interface, options["return_lse"], None)
-    names = interface.outputs if options["return_lse"] or not interface.normalized else ["out"]
+    return_lse = _returns_lse(kernel, given, options["return_lse"], options.get("backward", False))
+    checks.check_options(interface, return_lse, None)
+    names = interface.outputs if return_lse or not interface.normalized else ["out"]
     inputs = checks.declarations(interface, given, kernel.spec_keys)
     return Declared(inputs, [interface.arguments[name] for name in names], interface.score)
 
 
-ops.add_rules(_launch, _declare)
+ops.add_rules(_launch, _launch_backward, _declare)

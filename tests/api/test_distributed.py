@@ -86,6 +86,28 @@ def gathered(mesh, device, spec):
     assert_is(fmhagen.attention(**placed), fmhagen.attention(**arguments), Replicate())
 
 
+def differentiated(mesh, device, spec):
+    """By batch and by head. The sinks, and one KV head that every rank holds, get the sum of the ranks' gradients."""
+
+    def gradients(*tensors):
+        q, k, v, sinks = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with torch.enable_grad():
+            out, lse = fmhagen.attention(q, k, v, sinks=sinks, return_lse=True)
+            return torch.autograd.grad(out.float().square().sum() + lse.square().sum(), leaves)
+
+    for heads_kv, placements, expected in [
+        (2, [Shard(0)] * 3 + [Replicate()], [Shard(0)] * 3 + [Partial()]),
+        (2, [Shard(2)] * 3 + [Shard(0)], [Shard(2)] * 3 + [Shard(0)]),
+        (1, [Shard(2)] + [Replicate()] * 3, [Shard(2), Partial(), Partial(), Shard(0)]),
+        (2, [Shard(1)] * 3 + [Replicate()], [Replicate()] * 4),
+    ]:
+        whole = [random(2, 4, 20, 128).transpose(1, 2), *random(2, 2, 30, heads_kv, 128), torch.randn(4)]
+        found = gradients(*map(spread, whole, [mesh] * 4, placements))
+        assert [gradient.placements[0] for gradient in found] == expected
+        for ours, exact in zip(found, gradients(*whole), strict=True):
+            assert (ours.full_tensor() - exact).norm() < 8e-3 * exact.norm()
+
+
 def after_a_collective(mesh, device, spec):
     q, k, v = (random(1, 2, 70, 128, device=device) for _ in "qkv")
     expected = sdpa(q * 2, k, v)
@@ -102,7 +124,7 @@ def on_a_rank(rank, folder, device, spec):
     with torch.no_grad(), kernels_on_the_cpu() if on_cpu else contextlib.nullcontext():
         mesh = init_device_mesh(device.type, (2,))
         checks = [by_batch_or_head, with_further_tensors, with_one_kv_head_and_a_loaded_kernel, compiled]
-        for check in [*checks, after_a_collective, *[gathered] * on_cpu]:  # gloo cannot gather on a GPU
+        for check in [*checks, after_a_collective, *[gathered, differentiated] * on_cpu]:  # gloo cannot gather on a GPU
             check(mesh, device, spec)
     dist.destroy_process_group()
 

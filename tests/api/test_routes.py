@@ -128,7 +128,7 @@ def test_vmap(call, inputs):
     assert torch.equal(out, torch.stack([call(q, k, v), call(other_q, k, other_v)]))
 
 
-def test_derivatives_are_refused_by_name(call, inputs):
+def test_tangents_are_refused_by_name(call, inputs):
     q, k, v = inputs()
     with forward_ad.dual_level():
         assert torch.equal(call(q, k, v), call(q, k, v))
@@ -140,8 +140,6 @@ def test_derivatives_are_refused_by_name(call, inputs):
     for function in (call, lambda *each: torch.vmap(call)(*(tensor[None] for tensor in each))):
         with pytest.raises(ValueError, match="forward mode"):
             torch.func.jvp(function, (q, k, v), (q, k, v))
-        with pytest.raises(ValueError, match="no backward"):
-            torch.func.grad(lambda q, function=function: function(q, k, v).float().sum())(q)
 
 
 def test_autograd_sees_that_out_was_written(load, inputs):

@@ -128,10 +128,12 @@ def test_fake_tensors_load_nothing(loads):
     assert (out.shape, lse.shape, lse.dtype, loads) == ((1, 9, 2, 128), (1, 2, 9), torch.float32, [])
 
 
-def test_gradients_are_refused_in_a_graph_too(loads):
-    with pytest.raises(ValueError, match="k requires grad"):
-        compiled = torch.compile(fmhagen.attention, backend=backend_for(torch.device("cpu")))
-        compiled(random(1, 9, 2, 64), random(1, 9, 2, 64).requires_grad_(), random(1, 9, 2, 64))
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_kernel_with_no_backward_says_so_in_a_graph_too(load, device):
+    kernel, (q, k, v) = load("mask: causal"), (random(1, 9, 2, 128) for _ in "qkv")
+    compiled = torch.compile(lambda *each: kernel(*each), backend=backend_for(device))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"k requires grad.*add `backward: true`"):
+        compiled(q, k.requires_grad_(), v)
 
 
 def test_a_graph_whose_kernel_is_not_loaded():

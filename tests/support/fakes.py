@@ -1,7 +1,7 @@
 """Stand-ins that let the runtime and the verifier be tested with no GPU."""
 
-import contextlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -199,15 +199,19 @@ class TorchBackward(TorchAttention):
         count = len(self.interface.arguments)
         self.scalars = dict(zip(self.interface.scalars, arguments[count:], strict=True))
         given = self.receive(layouts, arguments[:count])
-        names = [name.removeprefix("d_") for name in self.interface.outputs]
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False), _autograd_inside_an_op():
-            leaves = {name: given[name].detach().float().nan_to_num().requires_grad_() for name in names}
-            self.given = given | leaves
-            loss = sum(0 * leaf.sum() for leaf in leaves.values()) + sum(map(self.loss, self.sequences()))
-            gradients = torch.autograd.grad(loss, list(leaves.values()))
+        with ThreadPoolExecutor(1) as fresh:  # this thread may be inside an op, a transform or a checkpoint
+            gradients = fresh.submit(self.differentiate, given).result()
         self.given = given
         for name, gradient in zip(self.interface.outputs, gradients, strict=True):
             given[name].copy_(gradient)
+
+    def differentiate(self, given):
+        self.given = {name: given[name].detach() for name in self.interface.inputs}
+        names = [name.removeprefix("d_") for name in self.interface.outputs]
+        leaves = {name: self.given[name].float().nan_to_num().requires_grad_() for name in names}
+        self.given |= leaves
+        loss = sum(0 * leaf.sum() for leaf in leaves.values()) + sum(map(self.loss, self.sequences()))
+        return torch.autograd.grad(loss, list(leaves.values()))
 
     def sequences(self):
         """Each one's place among the queries, and its number."""
@@ -233,15 +237,3 @@ class TorchBackward(TorchAttention):
         d_scores = weights * (d_weights.detach() - delta)
         terms = (scores.masked_fill(hidden, 0) * d_scores, weights * d_weights, sinks * -(sink_weight * delta))
         return sum(term.sum() for term in terms)
-
-
-@contextlib.contextmanager
-def _autograd_inside_an_op():
-    """The dispatcher switches autograd off while an op runs, and a checkpoint would take what it saves."""
-    keys = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-    ):
-        yield
