@@ -1,16 +1,21 @@
 """Try a kernel against a float64 reference, on the inputs that break attention kernels."""
 
+import contextlib
 import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from fmhagen.emulate import Schedule, under
+from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.errors import KernelError
-from fmhagen.verify.cases import CASES, cases_for
-from fmhagen.verify.trial import Trial
+from fmhagen.runtime.interface import Interface
+from fmhagen.verify.cases import cases_for, cases_of
+from fmhagen.verify.forward_trial import ForwardTrial
+from fmhagen.verify.gradient_trial import GradientTrial
 
 # Between them these take every path through the barriers: tile after tile, rescaling, and tiles with no keys.
 PROTOCOL_CASES = ("many_tiles", "growing_maximum", "visible_keys")
@@ -25,36 +30,60 @@ class Outcome:
     seconds: float
 
 
+class Run(NamedTuple):
+    case: str
+    schedule: Schedule | None = None
+
+    def __str__(self) -> str:
+        return f"{self.case}, {self.schedule.name}" if self.schedule else self.case
+
+
 def verify(
-    kernel: Kernel, names: Collection[str] | None = None, schedules: Sequence[Schedule] = ()
+    kernel: Kernel | BackwardKernel,
+    names: Collection[str] | None = None,
+    schedules: Sequence[Schedule] = (),
+    forward: Kernel | None = None,
 ) -> Iterator[Outcome]:
     """Run the named cases, by default all, leaving out those that do not apply to the kernel.
 
-    An emulated kernel then repeats them, by default only PROTOCOL_CASES, under each of the further `schedules`.
+    An emulated kernel then repeats them, by default only PROTOCOL_CASES, under each of the further `schedules`. A
+    backward module is given the results of `forward`, or else of the reference.
     """
-    chosen = [name for name in cases_for(kernel.interface) if names is None or name in names]
-    for name in chosen:
-        yield run_case(kernel, name)
-    for schedule in schedules:
-        for name in PROTOCOL_CASES if names is None else chosen:
-            with under(schedule):
-                outcome = run_case(kernel, name)
-            yield replace(outcome, case=f"{name}, {schedule.name}")
+    for run in runs_of(kernel.interface, names, schedules):
+        yield run_case(kernel, *run, forward)
 
 
-def run_case(kernel: Kernel, name: str) -> Outcome:
+def runs_of(interface: Interface, names: Collection[str] | None, schedules: Sequence[Schedule]) -> list[Run]:
+    chosen = [name for name in cases_for(interface) if names is None or name in names]
+    repeated = PROTOCOL_CASES if names is None else chosen
+    return [*map(Run, chosen), *(Run(name, schedule) for schedule in schedules for name in repeated)]
+
+
+def run_case(
+    kernel: Kernel | BackwardKernel, name: str, schedule: Schedule | None = None, forward: Kernel | None = None
+) -> Outcome:
     start = time.monotonic()
-    trial = Trial(kernel)
+    trial = ForwardTrial(kernel) if isinstance(kernel, Kernel) else GradientTrial(kernel, forward)
+    run = cases_of(kernel.interface)[name].run
     try:
-        CASES[name].run(trial)
-    except (RuntimeError, ValueError) as error:
+        with under(schedule) if schedule else contextlib.nullcontext():
+            run(trial)
+    except Exception as error:
         cause = f"{type(error).__name__} after {trial.checks} checks: {error}".strip()
         if not _still_works(trial.device):
             raise KernelError(
                 f"{kernel.name} faulted in case {name}, so no more can run in this process. {cause}"
             ) from None
         trial.misses.append(cause)
-    return Outcome(name, tuple(trial.misses), trial.checks, trial.worst_error, time.monotonic() - start)
+    trial.close()
+    return Outcome(
+        str(Run(name, schedule)), tuple(trial.misses), trial.checks, trial.worst_error, time.monotonic() - start
+    )
+
+
+def gpu_of(kernel: Kernel | BackwardKernel) -> str:
+    device = next(iter(kernel.sm_counts))
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def _still_works(device: torch.device) -> bool:

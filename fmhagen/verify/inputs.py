@@ -145,6 +145,13 @@ def packed(tensor: torch.Tensor, lengths: Sequence[int] | None) -> torch.Tensor:
     return (tensor.flatten(0, 1) if lengths is None else tensor[_used(lengths, tensor)]).unsqueeze(0)
 
 
+def unpacked(tensor: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    """The reverse of `packed`, with zeros in the unused rows."""
+    rows = tensor.new_zeros((len(lengths), max(lengths, default=1), *tensor.shape[2:]))
+    rows[_used(lengths, rows)] = tensor[0]
+    return rows
+
+
 def integers(values: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 

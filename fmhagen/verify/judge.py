@@ -31,8 +31,7 @@ class Expected:
         scale, dtype = interface.head_dim_qk**-0.5 if scale is None else scale, inputs.q.dtype
         out, lse = attention(inputs, interface, scale)
         plain, _ = attention(inputs, interface, scale, dtype)
-        rounding_step = torch.finfo(dtype).eps * 2.0 ** (math.frexp(_largest(out))[1] - 1)
-        return cls(out, lse, RELATIVE_L2[dtype], 2 * _largest(plain - out) + rounding_step)
+        return cls(out, lse, RELATIVE_L2[dtype], 2 * largest(plain - out) + rounding_step(largest(out), dtype))
 
     def relative_error(self, out: torch.Tensor) -> float:
         error, size = float((out - self.out).norm()), float(self.out.norm())
@@ -42,31 +41,36 @@ class Expected:
         """Each way in which the result is wrong."""
         error = (out - self.out).abs()
         if not out.isfinite().all():
-            yield f"out is NaN or infinite {_where(~out.isfinite())}"
+            yield f"out is NaN or infinite {box(~out.isfinite())}"
         elif (relative := self.relative_error(out)) > self.relative_l2:
-            worst = error > min(self.largest_error, _largest(error) / 2)
-            yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {_where(worst)}"
+            worst = error > min(self.largest_error, largest(error) / 2)
+            yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {box(worst)}"
         elif (wrong := error > self.largest_error).any():
-            yield f"out is off by up to {_largest(error):.2e}, over {self.largest_error:.2e}, {_where(wrong)}"
+            yield f"out is off by up to {largest(error):.2e}, over {self.largest_error:.2e}, {box(wrong)}"
         elif (wrong := (out != 0) & (self.out == 0).all(3, keepdim=True)).any():
-            yield f"out is not 0 in rows that see no key, {_where(wrong)}"
+            yield f"out is not 0 in rows that see no key, {box(wrong)}"
         if lse is not None:
             allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR)
             right = torch.where(self.lse.isneginf(), lse.isneginf(), (lse - self.lse).abs() <= allowed)
             if not right.all():
                 found, wanted = float(lse[~right][0]), float(self.lse[~right][0])
-                yield f"lse is {found:.8g}, not {wanted:.8g}, and wrong {_where(~right.transpose(1, 2))}"
+                yield f"lse is {found:.8g}, not {wanted:.8g}, and wrong {box(~right.transpose(1, 2))}"
 
 
-def _largest(tensor: torch.Tensor) -> float:
+def largest(tensor: torch.Tensor) -> float:
     """The largest magnitude. Plain PyTorch overflows on extreme logits, and then it sets no bound."""
-    return float(tensor.abs().nan_to_num(math.inf, math.inf).max()) if tensor.numel() else 0.0
+    found = float(torch.linalg.vector_norm(tensor, math.inf)) if tensor.numel() else 0.0
+    return math.inf if math.isnan(found) else found
 
 
-def _where(wrong: torch.Tensor) -> str:
+def rounding_step(at: float, dtype: torch.dtype) -> float:
+    return math.ldexp(torch.finfo(dtype).eps, math.frexp(at)[1] - 1)
+
+
+def box(wrong: torch.Tensor) -> str:
     """The box around the wrong elements, whose shape often points at the tile or the warp at fault."""
     spans = []
-    for dim, name in enumerate(("batch", "row", "head", "column")[: wrong.dim()]):
-        hits = wrong.movedim(dim, 0).flatten(1).any(1).nonzero()
+    for dim, name in enumerate(("head",) if wrong.dim() == 1 else ("batch", "row", "head", "column")[: wrong.dim()]):
+        hits = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1).nonzero()
         spans.append(f"{name} {int(hits[0])}..{int(hits[-1])}")
     return f"at {int(wrong.sum())} of {wrong.numel()} places ({', '.join(spans)})"

@@ -1,34 +1,38 @@
 """The bench on which one case tries one kernel: inputs, guarded outputs, and a record of what went wrong."""
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.call.kernel import Loaded
 from fmhagen.runtime.call.tensors import DTYPES
-from fmhagen.runtime.partial import Partial, merge
-from fmhagen.verify.inputs import Arguments, Inputs, keywords, lay_out
-from fmhagen.verify.judge import Expected
+from fmhagen.runtime.interface import Interface
+from fmhagen.verify.inputs import Arguments, Inputs, lay_out
 
 GUARD_BYTES = 2**16
 # All ones is a NaN in every float type, and not the NaN that arithmetic produces.
 POISON = 0xFF
 
 View = Callable[[torch.Tensor], torch.Tensor]
+AnyKernel = TypeVar("AnyKernel", bound=Loaded)
 
 
-class Trial:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = replace(kernel, launch=self._spy_on(kernel.launch), allocator=lambda _: self._allocate)
-        self.interface = kernel.interface
+class Trial(ABC):
+    """What both directions share. A case that needs no more than this serves both."""
+
+    def __init__(self, kernel: Loaded, interface: Interface) -> None:
+        self.interface = interface  # of the attention that the cases state
+        self.declared = kernel.interface
+        self.emulated = kernel.emulated
         self.device = next(iter(kernel.sm_counts))
         self.out_dtype = DTYPES[self.interface.arguments["out"].dtype]
         self.operands = ("q", "k") if self.interface.v_is_k else ("q", "k", "v")
-        self.split_counts = (1, 2) if self.interface.decode else (None,)  # each way in which rows can leave
         self.misses: list[str] = []
         self.checks = 0
         self.worst_error = 0.0
@@ -37,7 +41,10 @@ class Trial:
         self._guarded: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def size(self, native: int, emulated: int) -> int:
-        return emulated if self.kernel.emulated else native
+        return emulated if self.emulated else native
+
+    def normal(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=dtype, device=self.device)
 
     def inputs(self, seq_q: int, seq_k: int, batch: int = 1, heads: tuple[int, int] = (2, 2)) -> Inputs:
         return self.ragged([seq_q] * batch, [seq_k] * batch, heads)
@@ -72,78 +79,61 @@ class Trial:
     def among_nan(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.with_margins(tensor.shape, tensor.dtype).copy_(tensor)
 
+    @abstractmethod
     def call(self, arguments: Arguments, ctas: int | None = None, **options: Any) -> tuple[torch.Tensor, ...]:
         """Every tensor that the kernel returns, with a batch dimension even if it is packed."""
-        kernel = self.kernel.limited_to(ctas) if ctas else self.kernel
-        passed = keywords(arguments, self.interface)
-        result = kernel(**passed, **options, return_lse="lse" in self.interface.tensors)
-        tensors = result if isinstance(result, tuple) else (result,)
-        self.require(passed.get("out", tensors[0]) is tensors[0], "the result is not the tensor passed as out")
-        return tuple(tensor.unsqueeze(0) for tensor in tensors) if self.interface.varlen else tuple(tensors)
 
-    def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> torch.Tensor:
-        """Run the kernel, judge the result, and return the normalized output."""
-        if self.interface.decode and options.get("num_splits") is None:
-            self._check_split(inputs, note, arguments, options)
+    @abstractmethod
+    def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> object:
+        """Run the kernel and judge its results."""
+
+    @staticmethod
+    def label(inputs: Inputs, note: str, options: Mapping[str, Any]) -> str:
         settings = [f"{name} {value}" for name, value in options.items() if value is not None]
-        label = ", ".join(filter(None, [str(inputs), note, *settings]))
-        result = self.call(arguments or self.lay_out(inputs), **options)
-        return self.judge(inputs, self.normalized([result], label), label, options.get("scale"))
+        return ", ".join(filter(None, [str(inputs), note, *settings]))
 
-    def normalized(self, results: Sequence[Sequence[torch.Tensor]], label: str) -> Sequence[torch.Tensor]:
-        """The output and any LSE, from one call of any kernel or from several that return Partials."""
-        if self.interface.normalized:
-            return results[0]
-        parts = [Partial(*result) for result in results]
-        agree = all(torch.equal(part.row_sum == 0, part.row_max.isneginf()) for part in parts)
-        self.require(agree, f"{label}: row_max is not -inf exactly where row_sum is 0")
-        return merge(parts)
-
-    def judge(
-        self, inputs: Inputs, result: Sequence[torch.Tensor], label: str, scale: float | None = None
-    ) -> torch.Tensor:
-        expected = Expected.of(inputs, self.interface, scale)
-        out = result[0].clone()
-        if out.shape != expected.out.shape:
-            self.misses.append(f"{label}: out has shape {tuple(out.shape)}, not {tuple(expected.out.shape)}")
-        else:
-            self.worst_error = max(self.worst_error, expected.relative_error(out))
-            self.misses += [f"{label}: {miss}" for miss in expected.misses(*result)]
-        self.check_guards(label)
-        return out
+    @contextlib.contextmanager
+    def keeping_inputs(self) -> Iterator[None]:
+        """The case's own tensors outlast any checks inside, and the next check guards them."""
+        held, self._guarded = self._guarded, []
+        yield
+        self._guarded = held
 
     def check_guards(self, label: str) -> None:
-        """Poisons the results again, after which all of their memory must be poison."""
         self.checks += 1
+        self.require(self.guards_hold(), f"{label}: memory outside the results was written")
+
+    def guards_hold(self) -> bool:
+        """Poisons the guarded tensors again, after which all of their memory must be poison."""
         guarded, self._guarded = self._guarded, []
         for _, tensor in guarded:
             tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).fill_(-1)
-        whole = all(bool((memory == POISON).all()) for memory, _ in guarded)
-        self.require(whole, f"{label}: memory outside the results was written")
+        return not guarded or int(torch.stack([memory.amin() for memory, _ in guarded]).amin()) == POISON
+
+    def close(self) -> None:
+        """Other processes may be verifying on the same GPU, and need the memory."""
+        self._guarded.clear()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def require(self, condition: bool, miss: str) -> None:
         if not condition:
             self.misses.append(miss)
 
-    def refuses(self, what: str, words: Sequence[str], passed: Mapping[str, Any]) -> None:
+    def refuses(self, what: str, words: Sequence[str], arguments: Arguments) -> None:
         """The call must fail before any launch, with each of `words` in its message."""
         self.checks += 1
         launches = len(self.launches)
         try:
-            self.kernel(**passed)
+            self.call(arguments)
             self.misses.append(f"{what} was accepted")
         except (TypeError, ValueError) as error:
             named = set(words) <= set(re.findall(r"\w+", str(error)))
             self.require(named, f"the error for {what} does not name {' and '.join(words)}: {error}")
             self.require(len(self.launches) == launches, f"{what} got as far as a launch")
 
-    def _check_split(self, inputs: Inputs, note: str, arguments: Arguments | None, options: dict[str, Any]) -> None:
-        """Rows leave another way when the keys are split, which by default a small case's are not."""
-        held, self._guarded = self._guarded, []  # the case's own tensors must last, and the next check guards them
-        self.check(inputs, note, arguments, **options | {"num_splits": 2})
-        self._guarded = held
-        if arguments and "out" in arguments:
-            arguments["out"].fill_(math.nan)
+    def _watched(self, kernel: AnyKernel) -> AnyKernel:
+        return replace(kernel, launch=self._spy_on(kernel.launch), allocator=lambda _: self._allocate)
 
     def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.poisoned(shape, dtype).as_strided(shape, strides)

@@ -33,7 +33,7 @@ def record_path(module: Path, emulated: bool) -> Path:
 
 def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bool) -> str:
     """Records the outcome for the spec or module `source`, and returns a line that says where, or why not."""
-    module = source if source.suffix == ".py" else module_path(source)
+    module = source if source.suffix == ".py" else module_path(source, target.module.interface.direction)
     if Path(os.path.realpath(module)).is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):
         return "not recorded: the module belongs to an installed package"
     if not module.is_file() or digest_of(module.read_text("utf-8", "replace")) != target.module.digest:

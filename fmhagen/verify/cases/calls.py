@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from fmhagen.runtime.interface import member_of
-from fmhagen.verify.inputs import keywords
+from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.trial import Trial, View
 
 
-def split_counts(trial: Trial) -> None:
+def split_counts(trial: ForwardTrial) -> None:
     """From one split to far more than there are KV tiles, so that most are empty."""
     inputs = trial.ragged([2, 1, 2, 2], [11 * trial.interface.tile_kv + 5, 1, 0, 300], heads=(8, 2))
     for count in (1, 2, 3, 5, 12, 13, 33, 200):
@@ -18,7 +18,7 @@ def split_counts(trial: Trial) -> None:
     trial.check(inputs, num_splits=7, ctas=2)
 
 
-def batch_independence(trial: Trial) -> None:
+def batch_independence(trial: ForwardTrial) -> None:
     """With the split count given, a sequence has the same bits alone as in a batch."""
     inputs = trial.ragged([3, 1, 2], [2000, 77, 900], heads=(8, 2))
     for count in (1, 4):
@@ -33,7 +33,7 @@ def batch_independence(trial: Trial) -> None:
         trial.check_guards(f"{inputs}, {count} splits")
 
 
-def split_keys(trial: Trial) -> None:
+def split_keys(trial: ForwardTrial) -> None:
     """Partials over parts of the keys, one of them empty, merge into attention over all. A sink goes into the first."""
     inputs = trial.inputs(150, 500)
     no_sinks = {name: torch.full_like(t, -math.inf) if name == "sinks" else t for name, t in inputs.others.items()}
@@ -80,7 +80,6 @@ def wrong_tensors(trial: Trial) -> None:
     }
     with torch.enable_grad():
         for name, tensor in arguments.items():
-            known_as = member_of(name) if trial.interface.arguments[name].group else name
+            known_as = member_of(name) if trial.declared.arguments[name].group else name
             for fault, spoil in (faults | float_faults if tensor.is_floating_point() else faults).items():
-                passed = keywords(arguments | {name: spoil(tensor)}, trial.interface)
-                trial.refuses(f"{name} {fault}", [known_as], passed)
+                trial.refuses(f"{name} {fault}", [known_as], arguments | {name: spoil(tensor)})

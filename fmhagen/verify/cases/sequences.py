@@ -2,11 +2,13 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch.nn.functional import pad
 
-from fmhagen.verify.inputs import Inputs, integers, keywords
+from fmhagen.verify.forward_trial import ForwardTrial
+from fmhagen.verify.inputs import Arguments, Inputs, integers
 from fmhagen.verify.trial import Trial
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -31,26 +33,33 @@ def wrong_lengths(trial: Trial) -> None:
     trial.check(inputs, f"seqlens_k {given}", arguments | {"seqlens_k": integers(given, trial.device)})
 
 
-def wrong_offsets(trial: Trial) -> None:
+def wrong_offsets(trial: ForwardTrial) -> None:
     """An entry of cu_seqlens is clamped to its tensor, and an end before its start makes an empty sequence."""
-    names = [name for name in ("cu_seqlens_q", "cu_seqlens_k") if name in trial.interface.tensors]
-    inputs = trial.ragged([100, 200], [100, 200])
-    for given in ([-7, 100, 301], [INT_MIN, 100, INT_MAX]):
-        wrong = dict.fromkeys(names, integers(given, trial.device))
-        trial.check(inputs, f"cu_seqlens {given}", trial.lay_out(inputs, trial.among_nan) | wrong)
-    _rows_of_no_sequence(trial, inputs)
-    if "cu_seqlens_k" in names:
+    clamped_offsets(trial)
+    _rows_of_no_sequence(trial, trial.ragged([100, 200], [100, 200]))
+    if "cu_seqlens_k" in trial.interface.tensors:
         _keys_that_end_before_they_start(trial)
 
     # Such sequences write the same rows, so only the memory around the results can be checked.
     given = [0, 290, 5, INT_MAX, -9, 300, 0]
     arguments = trial.lay_out(trial.inputs(50, 50, batch=6), trial.among_nan)
     arguments["out"] = trial.with_margins(trial.out_shape(arguments), trial.out_dtype)
-    trial.call(arguments | dict.fromkeys(names, integers(given, trial.device)))
+    trial.call(arguments | offsets(trial, given))
     trial.check_guards(f"cu_seqlens {given}")
 
 
-def _rows_of_no_sequence(trial: Trial, inputs: Inputs) -> None:
+def offsets(trial: Trial, given: Sequence[int]) -> Arguments:
+    names = [name for name in ("cu_seqlens_q", "cu_seqlens_k") if name in trial.interface.tensors]
+    return dict.fromkeys(names, integers(given, trial.device))
+
+
+def clamped_offsets(trial: Trial) -> None:
+    inputs = trial.ragged([100, 200], [100, 200])
+    for given in ([-7, 100, 301], [INT_MIN, 100, INT_MAX]):
+        trial.check(inputs, f"cu_seqlens {given}", trial.lay_out(inputs, trial.among_nan) | offsets(trial, given))
+
+
+def _rows_of_no_sequence(trial: ForwardTrial, inputs: Inputs) -> None:
     arguments = trial.lay_out(inputs)
     arguments["q"] = pad(arguments["q"], (0, 0, 0, 0, 10, 10), value=math.nan)
     arguments["cu_seqlens_q"] += 10
@@ -74,7 +83,7 @@ def pages(trial: Trial) -> None:
     inputs = trial.ragged([70, 1, 9], [777, 3 * page, page + 1], heads=(4, 2))
     for size in (2 * page, 3 * page, 16 * page):
         trial.check(inputs, f"pages of {size}", trial.lay_out(inputs, page_size=size))
-    trial.refuses("a wrong page size", ["k"], keywords(trial.lay_out(inputs, page_size=page + 1), trial.interface))
+    trial.refuses("a wrong page size", ["k"], trial.lay_out(inputs, page_size=page + 1))
 
     for tensor in (inputs.k, inputs.v):
         tensor[1:] = tensor[0]

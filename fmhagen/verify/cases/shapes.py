@@ -2,7 +2,6 @@
 
 import random
 
-from fmhagen.verify.inputs import keywords
 from fmhagen.verify.trial import Trial
 
 
@@ -15,7 +14,7 @@ def whole_tiles(trial: Trial) -> None:
 
 
 def ragged(trial: Trial) -> None:
-    """Lengths that end inside a tile. The output has a margin in every dimension, which must stay untouched."""
+    """Lengths that end inside a tile. `out` has a margin in every dimension, which must stay untouched."""
     tile_q, tile_kv = trial.interface.tile_q, trial.interface.tile_kv
     lengths = [(1, 1), (1, 777), (777, 1), (127, 129), (129, 127), (300, 777), (777, 300), (777, 777)]
     for seq_q, seq_k in [*lengths, (tile_q + 1, tile_kv - 1), (tile_q - 1, 2 * tile_kv + 1)]:
@@ -33,7 +32,7 @@ def many_tiles(trial: Trial) -> None:
     trial.check(trial.ragged([70, 3, 0, 70, 41], [50, 0, 9, 1, 50], heads=(3, 1)), ctas=2)
     seq = trial.size(2100, 4 * tile_q + 9)
     trial.check(trial.inputs(seq, seq, batch=4, heads=(10, 5)))
-    if not trial.kernel.emulated:
+    if not trial.emulated:
         trial.check(trial.inputs(700, 9000, batch=3, heads=(7, 7)))  # more K and V than a scheduler keeps in L2
 
 
@@ -57,7 +56,7 @@ def few_queries(trial: Trial) -> None:
 def grouped_heads(trial: Trial) -> None:
     for heads in [(9, 3), (32, 4), (64, 1)]:
         trial.check(trial.inputs(150, 200, batch=2, heads=heads))
-    trial.refuses("heads 3/2", ["3", "2"], keywords(trial.lay_out(trial.inputs(8, 8, heads=(3, 2))), trial.interface))
+    trial.refuses("heads 3/2", ["3", "2"], trial.lay_out(trial.inputs(8, 8, heads=(3, 2))))
 
 
 def empty(trial: Trial) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import integers
 from fmhagen.verify.reference import positions
 from fmhagen.verify.trial import Trial
@@ -12,7 +13,7 @@ from fmhagen.verify.trial import Trial
 _WIDEST = 2**12  # of a side of the window that a case reaches past
 
 
-def later_tokens(trial: Trial) -> None:
+def later_tokens(trial: ForwardTrial) -> None:
     """Widely spread scores keep moving the maxima of rows that share a warp with those that are compared."""
     right = trial.interface.mask.right or 0
     cut = trial.size(1000, 360) + min(right, _WIDEST)

@@ -1,38 +1,47 @@
 """Cases about the softmax: which keys it sees, and logits far from the usual."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
 from fmhagen.runtime.call.tensors import DTYPES
+from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Inputs, integers
 from fmhagen.verify.reference import attention, positions
 from fmhagen.verify.trial import Trial
 
 
-def visible_keys(trial: Trial) -> None:
+def visible_keys(trial: ForwardTrial) -> None:
     """With equal scores and a one-hot V, a row's output lists the keys that it saw, and is 0 if it saw none."""
-    interface = trial.interface
-    dim, tile_q, mask = interface.head_dim_v, interface.tile_q, interface.mask
-    past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
-    shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
-    for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
-        q, k, v = inputs = _with_sinks(trial.inputs(seq_q, seq_k, heads=(1, 1)), 0)
-        keys = torch.arange(seq_k, device=trial.device)
+    interface, dim = trial.interface, trial.interface.head_dim_v
+    for inputs, seen in mask_edges(trial):
+        q, k, v = inputs
+        keys = torch.arange(k.shape[1], device=trial.device)
         q.zero_()
         for tensor in (k, v):
             tensor.zero_()[0, keys, 0, keys % min(dim, tensor.shape[3])] = 1
-        counts = integers([seq_q], trial.device), integers([seq_k], trial.device)
-        listed = positions(mask, slice(0, seq_q), seq_k, *counts).seen[0, 0].float() @ v[0, :, 0].float() != 0
+        listed = seen.float() @ v[0, :, 0].float() != 0
         found = trial.check(inputs)[0, :, 0] != 0
         # A custom score can give a key so little weight that it rounds to 0.
         right = not (found & ~listed).any() if interface.score else torch.equal(found, listed)
         trial.require(right, f"{inputs}: rows saw the wrong keys")
 
 
+def mask_edges(trial: Trial) -> Iterator[tuple[Inputs, torch.Tensor]]:
+    """Problems of one head that reach both edges of the mask, each with the keys that its rows see."""
+    dim, tile_q, mask = trial.interface.head_dim_v, trial.interface.tile_q, trial.interface.mask
+    past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
+    shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
+    for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
+        counts = integers([seq_q], trial.device), integers([seq_k], trial.device)
+        inputs = with_sinks(trial.inputs(seq_q, seq_k, heads=(1, 1)), 0)
+        yield inputs, positions(mask, slice(0, seq_q), seq_k, *counts).seen[0, 0]
+
+
 def negative_logits(trial: Trial) -> None:
     """Every score is far below any finite stand-in for -inf that a kernel might start from."""
-    inputs = _with_sinks(trial.inputs(130, 300), -math.inf)
+    inputs = with_sinks(trial.inputs(130, 300), -math.inf)
     size = 8 if trial.interface.score else 32  # at 32, fp32 has no digits left for what a score adds
     inputs.q.fill_(size)
     inputs.k.fill_(-size)
@@ -78,9 +87,9 @@ def huge_logits(trial: Trial) -> None:
             trial.check(inputs, f"Q and K times 2^{power}", scale=value)
 
 
-def largest_values(trial: Trial) -> None:
+def largest_values(trial: ForwardTrial) -> None:
     """A mean of fp16's largest value can round past it. A true infinity must still show."""
-    q, _, v = inputs = _with_sinks(trial.inputs(300, 300), -math.inf)
+    q, _, v = inputs = with_sinks(trial.inputs(300, 300), -math.inf)
     q.mul_(3)
     v.fill_(torch.finfo(v.dtype).max)[..., ::2].neg_()
     trial.check(inputs)
@@ -90,7 +99,7 @@ def largest_values(trial: Trial) -> None:
         trial.require(not out[..., :2].isfinite().any(), f"{inputs}: an infinite V gave a finite output")
 
 
-def nan_key(trial: Trial) -> None:
+def nan_key(trial: ForwardTrial) -> None:
     """Each sequence has one NaN in K, at a place of its own. Every row that sees it is NaN, whatever the score does."""
     count, batch = 2 * trial.interface.tile_kv, 12
     inputs = trial.inputs(count, count, batch, heads=(1, 1))
@@ -128,7 +137,7 @@ def _exact(inputs: Inputs) -> Inputs:
     return inputs
 
 
-def _with_sinks(inputs: Inputs, logit: float) -> Inputs:
+def with_sinks(inputs: Inputs, logit: float) -> Inputs:
     if "sinks" in inputs.others:
         inputs.others["sinks"].fill_(logit)
     return inputs

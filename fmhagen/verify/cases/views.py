@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from fmhagen.verify.fence import against_fence
-from fmhagen.verify.inputs import Arguments, Inputs, keywords
+from fmhagen.verify.inputs import Arguments, Inputs
 from fmhagen.verify.trial import Trial, View
 
 
@@ -44,7 +44,7 @@ def views(trial: Trial) -> None:
 
 
 def unaddressable_views(trial: Trial) -> None:
-    """Inputs go through a copy, and `out` is refused."""
+    """Inputs go through a copy, and a forward's `out` is refused."""
     inputs = trial.inputs(70, 150, batch=2)
     plain = trial.lay_out(inputs)
     out = torch.zeros(trial.out_shape(plain), dtype=trial.out_dtype, device=trial.device)
@@ -55,8 +55,9 @@ def unaddressable_views(trial: Trial) -> None:
     }
     for name, layout in layouts.items():
         trial.check(inputs, name, {argument: layout(tensor) for argument, tensor in plain.items()})
-        trial.refuses(f"out with {name}", ["out"], keywords(plain | {"out": layout(out)}, trial.interface))
-    trial.refuses("out with stride 0", ["out"], keywords(plain | {"out": out[:, :1].expand_as(out)}, trial.interface))
+    if "out" in trial.declared.outputs:
+        for name, layout in (layouts | {"stride 0": lambda tensor: tensor[:, :1].expand_as(tensor)}).items():
+            trial.refuses(f"out with {name}", ["out"], plain | {"out": layout(out)})
 
 
 def large_offsets(trial: Trial) -> None:
@@ -65,7 +66,9 @@ def large_offsets(trial: Trial) -> None:
     plain = trial.lay_out(inputs)
     out = torch.full(trial.out_shape(plain), math.nan, dtype=trial.out_dtype, device=trial.device)
     for dim in range(3):
-        far = _far_apart({name: plain[name] for name in trial.operands}, dim) | _far_apart({"out": out}, dim)
+        far = _far_apart({name: plain[name] for name in plain if trial.declared.arguments[name].access == "tma"}, dim)
+        if "out" in trial.declared.outputs:
+            far |= _far_apart({"out": out}, dim)
         _check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)
         del far  # gigabytes
 

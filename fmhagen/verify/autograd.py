@@ -1,0 +1,161 @@
+"""The reference's gradients by autograd, a block at a time, and the size of the terms that each one sums."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fmhagen.runtime.interface import Interface
+from fmhagen.verify import reference
+from fmhagen.verify.inputs import Inputs, integers
+
+BLOCK_ELEMENTS = 2**23  # autograd keeps a dozen tensors of this size
+
+# The slope of a saturated tanh is itself a difference that cancels, and fp32 gets it to about 2^-22.
+_LEAST_SLOPE = 2.0**-12
+
+Gradients = dict[str, Tensor]
+"""By the name of the input. Those of q, k and v are shaped as in `Inputs`."""
+
+
+class Upstream(NamedTuple):
+    """The gradients of the results. Both start (batch, seq, heads), as `Inputs.q` does."""
+
+    d_out: Tensor
+    d_lse: Tensor | None = None
+
+
+class _Block(NamedTuple):
+    """The reference's graph for some rows of some sequences."""
+
+    batches: slice
+    rows: slice
+    seen: Tensor
+    leaves: dict[str, Tensor]  # a sink has an element for each row, and a parameter one for each score
+    scores: Tensor
+    logits: Tensor
+    weights: Tensor
+    out: Tensor
+    lse: Tensor
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the gradients are sums of.
+
+    `squares` has the sums of the squared terms of each vector of a gradient: first over its columns, then for the
+    largest column. `live` says which vectors of q, k and v have any terms, and `peak` is each row's largest weight.
+    """
+
+    squares: dict[str, Tensor]
+    live: dict[str, Tensor]
+    peak: Tensor
+
+    @classmethod
+    def zeros(cls, inputs: Inputs) -> Self:
+        shapes = {name: t.shape[:3] for name, t in _differentiable(inputs).items()}
+        squares = {name: inputs.q.new_zeros((*shape, 2), dtype=torch.float64) for name, shape in shapes.items()}
+        rows, keys = (inputs.q.new_zeros(shapes[name][:2], dtype=torch.bool) for name in "qk")
+        return cls(squares, {"q": rows, "k": keys, "v": keys}, inputs.q.new_zeros(shapes["q"], dtype=torch.float64))
+
+
+def gradients(
+    inputs: Inputs,
+    upstream: Upstream,
+    interface: Interface,
+    scale: float,
+    dtype: torch.dtype = torch.float64,
+    terms: Terms | None = None,
+) -> Gradients:
+    """With every step rounded to `dtype`. Any `terms` are filled in on the way."""
+    wide = torch.promote_types(dtype, torch.float32)
+    found = {name: t.new_zeros(t.shape, dtype=wide) for name, t in _differentiable(inputs).items()}
+    with torch.enable_grad():
+        for block in _blocks(inputs, interface, scale, dtype):
+            d_out, d_lse = (t if t is None else t[block.batches, block.rows].to(dtype) for t in upstream)
+            assert d_out is not None
+            if terms:
+                _add_terms(terms, block, d_out, d_lse, scale, bool(interface.softcap or interface.score))
+            results, seeds = ([block.out], [d_out]) if d_lse is None else ([block.out, block.lse], [d_out, d_lse])
+            parts = torch.autograd.grad(results, list(block.leaves.values()), seeds, materialize_grads=True)
+            for name, part in zip(block.leaves, parts, strict=True):
+                if name in inputs.others:
+                    found[name] += part.sum((0, 2, 3))
+                else:
+                    found[name][block.batches, block.rows if name == "q" else slice(None)] += part
+    return {name: t if name in inputs.others else t.to(dtype) for name, t in found.items()}
+
+
+def _differentiable(inputs: Inputs) -> dict[str, Tensor]:
+    return {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.others}
+
+
+def _blocks(inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype) -> Iterator[_Block]:
+    """A derivative may be NaN where the mask applies, so the leaves are cut off from such places."""
+    q, k, v = inputs
+    wide = torch.promote_types(dtype, torch.float32)
+    row_counts, key_counts = integers(inputs.row_counts, q.device), integers(inputs.key_counts, q.device)
+    parameters = reference.parameters_of(inputs, interface)
+    batch_blocks, row_blocks = reference.blocks_of(inputs, BLOCK_ELEMENTS)
+    for batches in batch_blocks:
+        keys, values = (reference.fresh(t[batches], dtype).requires_grad_() for t in (k, v))
+        for rows in row_blocks:
+            where = reference.positions(interface.mask, rows, k.shape[1], row_counts[batches], key_counts[batches])
+            numbers = torch.arange(rows.start, rows.stop, device=q.device).unsqueeze(1)
+            exists = numbers < row_counts[batches].view(-1, 1, 1, 1)
+            where = where._replace(seen=where.seen & exists)
+            leaves = {"q": reference.fresh(q[batches, rows], dtype).requires_grad_(), "k": keys, "v": values}
+            scores = _only(reference.scores_of(leaves["q"], keys, scale), where.seen)
+            leaves |= {name: t.to(wide).expand_as(scores).requires_grad_() for name, t in parameters.items()}
+            cut = {name: _only(leaves[name], where.seen) for name in parameters}
+            logits = reference.logits_of(scores, cut, inputs.first_head, interface, where)
+            sinks = inputs.others.get("sinks")
+            if sinks is not None:
+                leaves["sinks"] = sinks = sinks.to(wide).view(-1, 1, 1).expand(*scores.shape[:3], 1).requires_grad_()
+                sinks = _only(sinks, exists & (sinks > -math.inf))
+            out, lse, weights = reference.weighted(logits, values, sinks)
+            yield _Block(batches, rows, where.seen, leaves, scores, logits, weights * exists, out, lse)
+
+
+def _only(tensor: Tensor, where: Tensor) -> Tensor:
+    """The same values, with a gradient only `where`."""
+    return tensor.where(where, tensor.detach())
+
+
+@torch.no_grad()
+def _add_terms(terms: Terms, block: _Block, d_out: Tensor, d_lse: Tensor | None, scale: float, bends: bool) -> None:
+    """A logit's gradient is P (dO . V - dO . O + dLSE). A product counts at its likely size, given its vectors."""
+    batches, rows, squares = block.batches, block.rows, terms.squares
+    q, k, v, out, d_out = (_squares(t) for t in (*(block.leaves[name] for name in "qkv"), block.out, d_out))
+    group, dim = q.shape[1] // k.shape[1], block.out.shape[3]
+    k, v = (t.repeat_interleave(group, dim=1) for t in (k, v))
+    weights, sink_weight = block.weights[..., :-1], block.weights[..., -1:]
+    of_row = d_out[..., :1] * out[..., :1] / dim + (0 if d_lse is None else d_lse.mT.unsqueeze(3).square())
+    weights_squared = weights.square()
+    of_key = weights_squared * (d_out[..., :1] / dim * v[..., :1].mT)
+    of_score = of_key + weights_squared * of_row
+    if bends:
+        names = [name for name in block.leaves if name not in (*"qkv", "sinks")]
+        sources, ones = [block.scores, *(block.leaves[name] for name in names)], torch.ones_like(block.logits)
+        slopes = torch.autograd.grad(block.logits, sources, ones, retain_graph=True, materialize_grads=True)
+        of_score *= (slopes[0].abs().where(block.seen, 0) + _LEAST_SLOPE).square()
+        for name, slope in zip(names, slopes[1:], strict=True):
+            by_row = (of_key * slope.square()).sum(3) + of_row[..., 0] * (weights * slope).sum(3).square()
+            squares[name] += by_row.sum((0, 2)).unsqueeze(1)
+    if "sinks" in squares:
+        squares["sinks"] += (sink_weight.square() * of_row).sum((0, 2))
+    squares["q"][batches, rows] = (of_score @ k).transpose(1, 2) * scale**2
+    for name, by_head in [("k", of_score.mT @ q * scale**2), ("v", weights_squared.mT @ d_out)]:
+        squares[name][batches] += torch.unflatten(by_head, 1, (-1, group)).sum(2).transpose(1, 2)
+    terms.live["q"][batches, rows] = block.seen[:, 0].any(2)
+    terms.live["k"][batches] |= block.seen[:, 0].any(1)
+    terms.peak[batches, rows] = block.weights.amax(3).mT
+
+
+def _squares(vectors: Tensor) -> Tensor:
+    """From (batch, seq, heads, dim) to (batch, heads, seq, 2): the squares of the norm and of the largest element."""
+    norms = [torch.linalg.vector_norm(vectors, order, dim=3) for order in (2, math.inf)]
+    return torch.stack(norms, dim=3).square().transpose(1, 2)

@@ -1,0 +1,81 @@
+"""What it means for a gradient to be right."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fmhagen.runtime.interface import Interface
+from fmhagen.verify.autograd import Terms, Upstream, gradients
+from fmhagen.verify.inputs import Inputs
+from fmhagen.verify.judge import box, largest, rounding_step
+
+RELATIVE_L2 = {torch.bfloat16: 8e-3, torch.float16: 2e-3}
+CANCELS = 0.5  # a gradient below this share of its terms' root sum of squares is judged against that
+REACH = 3  # of one sum of terms with random signs, in the same unit
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """The float64 gradient of one input, and how far from it a kernel may be."""
+
+    values: Tensor
+    live: Tensor | None  # the rows that have any terms; the others must be exactly 0
+    size: float  # what the L2 error is relative to
+    extent: float  # the largest element, or the largest that its terms make likely
+    relative_l2: float
+    largest_error: float
+    underflow: float  # what its type cannot hold
+
+    @classmethod
+    def of(cls, values: Tensor, plain: Tensor, squares: Tensor, live: Tensor | None, dtype: torch.dtype) -> Self:
+        size, peak = float(values.norm()), largest(values)
+        terms, largest_terms = math.sqrt(squares[..., 0].sum()), math.sqrt(largest(squares[..., 1]))
+        if live is None:  # a few numbers, any of which may be small by chance
+            size, peak = max(size, REACH * terms), max(peak, REACH * largest_terms)
+        elif size < CANCELS * terms:
+            size, peak = terms, max(peak, largest_terms)
+        stored = torch.finfo(plain.dtype)
+        underflow = stored.smallest_normal * stored.eps / 2
+        largest_error = 3 * largest(plain - values) + rounding_step(peak, dtype)
+        return cls(values, live, size, max(peak, largest_terms), RELATIVE_L2[dtype], largest_error, underflow)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """With its rows, which are its second dimension, put elsewhere. New ones must be 0."""
+        return self if self.live is None else replace(self, values=move(self.values), live=move(self.live))
+
+    def judge(self, name: str, found: Tensor) -> tuple[float, str | None]:
+        """The relative L2 error, and any miss."""
+        if found.shape != self.values.shape:
+            return 0.0, f"{name} has shape {tuple(found.shape)}, not {tuple(self.values.shape)}"
+        error = (found - self.values).abs_().sub_(self.underflow).clamp_(min=0)
+        norm, worst = float(error.norm()), largest(error)
+        relative = norm / self.size if self.size else (math.inf if norm else 0.0)
+        if not math.isfinite(norm):
+            return math.inf, f"{name} is NaN or infinite {box(~found.isfinite())}"
+        if self.live is not None and (wrong := (found != 0) & ~self.live[..., None, None]).any():
+            return relative, f"{name} is not 0 where no query sees a key, {box(wrong)}"
+        if relative > self.relative_l2:
+            where = box(error > min(self.largest_error, worst / 2))
+            return relative, f"{name} has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {where}"
+        if worst > self.largest_error:
+            where = box(error > self.largest_error)
+            return relative, f"{name} is off by up to {worst:.2e}, over {self.largest_error:.2e}, {where}"
+        return relative, None
+
+
+def expected_gradients(
+    inputs: Inputs, upstream: Upstream, interface: Interface, scale: float
+) -> tuple[dict[str, Gradient], Tensor]:
+    """By the name of the input, shaped as in `Inputs`. Also each row's largest weight."""
+    terms, dtype = Terms.zeros(inputs), inputs.q.dtype
+    exact = gradients(inputs, upstream, interface, scale, terms=terms)
+    plain = gradients(inputs, upstream, interface, scale, dtype)
+    expected = {
+        name: Gradient.of(values, plain[name], terms.squares[name], terms.live.get(name), dtype)
+        for name, values in exact.items()
+    }
+    return expected, terms.peak
