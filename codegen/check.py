@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from .families import make_program
-from .model.program import Program
+from .families import make_programs
+from .model.program import Direction, Program
 from .spec.document import Document
 from .spec.errors import Fix, Key, Problem, Refusal, report
 from .spec.schema import Spec
@@ -21,13 +21,21 @@ _SCORE_KEYS = ("score", "parameters")
 _ABSENT = object()
 
 
-def plan_document(document: Document) -> Program:
+def plan_document(document: Document, direction: Direction = "forward") -> Program:
+    for program in programs_of(document):
+        if program.direction == direction:
+            return program
+    problem = Problem(document.position(("backward",)), "this spec has no backward", "add `backward: true`")
+    raise report(document.path, document.text, [problem])
+
+
+def programs_of(document: Document) -> tuple[Program, ...]:
     """The planner speaks only once the spelling is right: what it would say before might follow from a typo."""
     values, problems = values_of(document), list(document.problems)
     try:
         spec = Spec.model_validate(values)
         if not problems:
-            return make_program(spec)
+            return make_programs(spec)
     except ValidationError as error:
         problems += problems_of(document, error.errors())
     except Refusal as refusal:
@@ -43,9 +51,9 @@ def values_of(document: Document) -> Any:
     return {name: value for name, value in document.values.items() if name not in holders}
 
 
-def try_plan(values: Values) -> Program | None:
+def try_plan(values: Values, direction: Direction = "forward") -> Program | None:
     try:
-        return make_program(Spec.model_validate(values))
+        return next((each for each in make_programs(Spec.model_validate(values)) if each.direction == direction), None)
     except (Refusal, ValidationError):
         return None
 
@@ -81,7 +89,7 @@ def _independent_refusals(document: Document, values: Values, first: Refusal) ->
     while not refusals[-1].memory and (rest := _set_aside(values, refusals[-1])) != values:
         values = rest
         try:
-            make_program(Spec.model_validate(values))
+            make_programs(Spec.model_validate(values))
         except Refusal as refusal:
             places = [document.position(earlier.key) for earlier in refusals]
             if refusal.memory or refusal.key not in document.positions or document.position(refusal.key) in places:

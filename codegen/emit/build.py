@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..check import plan_document
+from ..check import plan_document, programs_of
 from ..model.program import Direction, Program
 from ..spec.document import file_errors, read_document
 from ..spec.errors import SpecError, printable, refuse_file
@@ -41,15 +41,12 @@ def _is_spec(path: Path) -> bool:
 
 
 def plan_file(spec: Path, direction: Direction = "forward") -> Program:
-    document = read_document(spec)
-    return plan_document(document) if direction == "forward" else plan_document(document, direction)
+    return plan_document(read_document(spec), direction)
 
 
 def programs_in(spec: Path) -> tuple[Program, ...]:
     """The forward, then the backward if the spec asks for it."""
-    from .. import check as planning
-
-    return getattr(planning, "programs_of", lambda document: (plan_document(document),))(read_document(spec))
+    return programs_of(read_document(spec))
 
 
 def output_folder(spec_folder: Path, output: Path | None = None) -> Path:

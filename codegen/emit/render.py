@@ -64,4 +64,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(Variable=words.Variable, Variables=words.Variables)
     environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
     environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
+    environment.filters.update(slope_code=words.slope_code)
     return environment

@@ -7,6 +7,7 @@ from ..model.arguments import Argument, Part
 from ..model.attention import Attention
 from ..model.plan import Plan
 from ..spec import expressions
+from ..spec.derivatives import derivative
 from ..spec.expressions import Apply, Expression
 
 _TENSOR_NAMES = {"out": "mO", "lse": "mLSE"}
@@ -35,6 +36,8 @@ class Variables(list[Variable]):
 
 
 def cute_name(tensor: str) -> str:
+    if tensor.startswith("d_"):
+        return f"md{cute_name(tensor[2:])[1:]}"
     if tensor.startswith("parameter_"):  # users' names may differ only in their underscores
         return f"mP{tensor[1:]}"
     return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
@@ -48,12 +51,12 @@ def tensors(arguments: Iterable[Argument], part: Part | None = None) -> Variable
     return Variables(Variable(cute_name(argument.name), "cute.Tensor") for argument in chosen)
 
 
-def q_loader(a: Attention, rows: object) -> Variable:
+def q_loader(a: Attention, rows: object, name: str = "q", tensor: str = "mQ") -> Variable:
     if a.decode:
-        return Variable("q", "GroupLoader", "group_loader(mQ, work.seq.rows_per_token)")
+        return Variable(name, "GroupLoader", f"group_loader({tensor}, work.seq.rows_per_token)")
     if a.varlen:
-        return Variable("q", "SpanLoader", f"span_loader(mQ, {rows})")
-    return Variable("q", "TileLoader", f"tile_loader(mQ, {rows})")
+        return Variable(name, "SpanLoader", f"span_loader({tensor}, {rows})")
+    return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
 
 
 def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
@@ -130,6 +133,10 @@ def declaration(argument: Argument) -> str:
 
 def score_code(expression: Expression) -> str:
     return expressions.source(_lowered(expression), function="score_{}", number="splat({})")
+
+
+def slope_code(expression: Expression, name: str) -> str:
+    return score_code(derivative(expression, name))
 
 
 def _order(plan: Plan) -> Variable:

@@ -1,6 +1,6 @@
 """Every tensor that a kernel may take, declared once. A module's INTERFACE carries these to the runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .attention import Attention
@@ -23,7 +23,7 @@ class Argument:
     dtype: str
     dims: Dims
     access: Literal["tma", "rows", "whole"]
-    parts: tuple[Part, ...]  # those of the module that are handed it
+    parts: tuple[Part, ...] = ()  # those of the module that are handed it
     group: str | None = None
 
 
@@ -68,3 +68,20 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
         (a.decode, Argument("splits", "scratch", "fp32", (splits, *rows, a.head_dim_v + 8), "tma", ("division",))),
     ]
     return tuple(argument for wanted, argument in declared if wanted)
+
+
+def backward_arguments(a: Attention) -> tuple[Argument, ...]:
+    """All that the forward took and gave, the gradients of what it gave, and then those of what it took."""
+    forward = [argument for argument in forward_arguments(a) if argument.role != "scratch"]
+    results = [replace(argument, role="input") for argument in forward if argument.role == "output"]
+    inputs = [argument for argument in forward if argument.role == "input"]
+    return (
+        *inputs,
+        *results,
+        *(Argument(f"d_{each.name}", "input", each.dtype, each.dims, each.access) for each in results),
+        *(
+            Argument(f"d_{each.name}", "output", each.dtype, each.dims, each.access)
+            for each in inputs
+            if each.dtype != "int32"
+        ),
+    )

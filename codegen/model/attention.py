@@ -1,7 +1,7 @@
 """What a kernel computes, and the rules by which it is read from a spec."""
 
 import keyword
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..spec import expressions
 from ..spec.errors import Fix, Refusal
@@ -131,6 +131,17 @@ def read_attention(spec: Spec) -> Attention:
         page=choose(("tiler", "page"), spec.tiler.page, PAGE_ROWS, "rows")[0] if spec.cache == "paged" else None,
         decode=spec.decode,
     )
+
+
+def read_differentiated(spec: Spec) -> Attention:
+    """What the backward differentiates. It is the same however the forward splits its keys, or finds V, or ends."""
+    attention = read_attention(spec)
+    if attention.page:
+        raise Refusal(("backward",), "a paged cache has no gradient", fixes=[Fix((), {"backward": None})])
+    if spec.softmax.lse is False:
+        fixes = [Fix(("softmax",), {"lse": None}), Fix((), {"backward": None})]
+        raise Refusal(("backward",), "`backward` needs the LSE, which `softmax.lse: false` leaves out", fixes=fixes)
+    return replace(attention, decode=False, v_is_k=False, normalize=True, lse=True)
 
 
 def _read_score(spec: Spec) -> expressions.Expression | None:

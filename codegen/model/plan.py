@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .allocator import MemoryMap
+from .arguments import Argument
 from .attention import Attention
 from .warps import Channel, Role
 
@@ -12,6 +13,7 @@ class Kernel:
     """One launch. A small kernel has nothing to plan: its template, in emit/templates/kernels, says it all."""
 
     name: str
+    scratch: tuple[Argument, ...] = ()  # that this kernel is the first to write
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from .arguments import Argument
 from .attention import Attention
 from .plan import Kernel, Plan
 
-Direction = Literal["forward"]
+Direction = Literal["forward", "backward"]
 
 
 @dataclass(frozen=True)

@@ -32,18 +32,20 @@ class Party:
     """Who signals one end of a channel, for each use of a slot.
 
     `each` says who arrives: every thread, one thread of every warp, or one in all (a TMA load or a tcgen05 commit).
-    `teams` splits the role into groups that have slots of their own. `ctas` counts the CTAs whose role arrives here.
+    `teams` splits the role into groups that have slots of their own. `ctas` counts the CTAs whose role arrives here,
+    and `times` the loads that fill one slot.
     """
 
     role: Role
     each: Literal["thread", "warp", "role"]
     teams: int = 1
     ctas: int = 1
+    times: int = 1
 
     @property
     def arrivals(self) -> int:
         count = {"thread": self.role.threads, "warp": self.role.warps, "role": self.teams}[self.each]
-        return count // self.teams * self.ctas
+        return count // self.teams * self.ctas * self.times
 
 
 @dataclass(frozen=True)

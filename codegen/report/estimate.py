@@ -1,10 +1,14 @@
-"""Which unit of an SM bounds a KV step: its work over its peak rate. Waits and the ends of tiles are left out."""
+"""Which unit of an SM bounds a step: its work over its peak rate. Waits and the ends of tiles are left out."""
 
 from dataclasses import dataclass
 
+from ..families.backward.rules import TEAMS, BackwardPlan
+from ..families.sm90_fused.planner import FusedPlan
+from ..model.attention import Attention
 from ..model.hardware import ARCHITECTURES, MMA_MAX_N
 from ..model.plan import Plan
 from ..spec.expressions import Apply, Expression
+from .products import products
 
 _SPECIAL_FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "/": 1, "tanh": 2}  # and their uses of the exp2 unit
 
@@ -25,12 +29,15 @@ class Estimate:
 
 
 def estimate(plan: Plan) -> Estimate:
+    return _backward(plan) if isinstance(plan, BackwardPlan) else _forward(plan)
+
+
+def _forward(plan: Plan) -> Estimate:
     a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
     loaded = a.element.bytes * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
-    special = 1 - plan.polynomial_exp2 + _SPECIAL_FUNCTIONS["tanh"] * bool(a.softcap) + _special_functions(a.score)
     cycles = {
         "tensor cores": 2 * scores * (a.depth_qk + plan.tile_v) / rates.flops,
-        "exponentials": scores * special / rates.exponentials,
+        "exponentials": scores * (_exponentials(a) - plan.polynomial_exp2) / rates.exponentials,
         "SMEM": (loaded + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
     }
@@ -39,6 +46,33 @@ def estimate(plan: Plan) -> Estimate:
     slices = -(-a.head_dim_v // plan.tile_v)
     useful = 2 * scores * (a.head_dim_qk + a.head_dim_v) / slices / rates.flops
     return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
+
+
+def _backward(plan: BackwardPlan) -> Estimate:
+    a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
+    gemms, width = products(plan), a.element.bytes
+    operands = width * sum(each.right_elements + each.left_elements * (each.left_source == "smem") for each in gemms)
+    if isinstance(plan, FusedPlan):  # K and V stay, dS passes through SMEM, and dQ leaves through it in fp32
+        loaded, stored = width * plan.tile_q * (a.head_dim_qk + a.head_dim_v), 4 * plan.tile_q * plan.padded_qk
+        staged, dram = width * scores + 2 * stored, {}
+    else:  # every operand is loaded, the right one once for both teams. A chunk's P and dS are too large for L2
+        loaded = width * sum(each.left_elements + each.right_elements // TEAMS for each in gemms)
+        stored = 2 * width * scores
+        staged, dram = 2 * stored, {"DRAM": (stored + 3 * width * scores) / rates.dram_bytes}
+    cycles = {
+        "tensor cores": sum(each.flops for each in gemms) / rates.flops,
+        "exponentials": scores * _exponentials(a) / rates.exponentials,
+        "SMEM": (loaded + operands + staged) / rates.smem_bytes,
+        "L2": (loaded + stored) / rates.l2_bytes,
+        **dram,
+    }
+    useful = 2 * scores * (3 * a.head_dim_qk + 2 * a.head_dim_v) / rates.flops
+    return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
+
+
+def _exponentials(attention: Attention) -> int:
+    """For each score."""
+    return 1 + _SPECIAL_FUNCTIONS["tanh"] * bool(attention.softcap) + _special_functions(attention.score)
 
 
 def _operand_bytes(plan: Plan) -> int:

@@ -4,22 +4,22 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ..families.backward.rules import BackwardPlan
 from ..model.allocator import MemoryMap, Region
 from ..model.attention import Attention
 from ..model.plan import Plan
-from ..model.program import Direction, Program
+from ..model.program import Program
 from ..model.warps import Role
 from ..spec import expressions
 from .estimate import estimate
 
 
 def describe(program: Program) -> str:
-    sections = (section for plan in program.plans for section in _sections(plan, program.direction))
-    return "\n\n".join([title(program), *sections])
+    return "\n\n".join([title(program), *(section for plan in program.plans for section in _sections(plan))])
 
 
-def _sections(plan: Plan, direction: Direction) -> list[str]:
-    choices = _forward_choices(plan) if direction == "forward" else _backward_choices(plan)
+def _sections(plan: Plan) -> list[str]:
+    choices = _backward_choices(plan) if isinstance(plan, BackwardPlan) else _forward_choices(plan)
     return [
         _table("Choices", [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"], *choices]),
         _roles(plan),
@@ -35,12 +35,16 @@ def describe_step(plan: Plan) -> str:
 
 def bound(plan: Plan) -> str:
     step = estimate(plan)
-    units = " and ".join(step.bounds)
-    return f"Estimate: a KV step is bound by {units}, at {step.share_of_peak:.0%} of the tensor cores' peak"
+    units, kind = " and ".join(step.bounds), "backward" if isinstance(plan, BackwardPlan) else "KV"
+    return f"Estimate: a {kind} step is bound by {units}, at {step.share_of_peak:.0%} of the tensor cores' peak"
 
 
 def as_json(plan: Plan) -> dict[str, object]:
-    attention, step = plan.attention, estimate(plan)
+    """A backward plan's has only what the forward's does not tell."""
+    if isinstance(plan, BackwardPlan):
+        tiler = {"q": plan.tile_q, "kv": plan.tile_kv}
+        return {"tiler": tiler, "deterministic": plan.deterministic, **_resources_json(plan)}
+    attention = plan.attention
     return {
         "arch": attention.arch,
         "dtype": attention.dtype,
@@ -62,6 +66,13 @@ def as_json(plan: Plan) -> dict[str, object]:
             "parameters": list(attention.parameters),
         },
         "schedule": {"cluster": plan.cluster},
+        **_resources_json(plan),
+    }
+
+
+def _resources_json(plan: Plan) -> dict[str, object]:
+    step = estimate(plan)
+    return {
         "roles": [asdict(role) for role in plan.roles],
         "channels": [
             {"name": c.name, "stages": c.stages, "from": c.producer.role.name, "to": c.consumer.role.name}
@@ -82,7 +93,7 @@ def _regions_json(layout: MemoryMap) -> list[dict[str, object]]:
 
 
 def title(program: Program) -> str:
-    attention, forward = program.attention, program.direction == "forward"
+    attention = program.attention
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
@@ -92,10 +103,10 @@ def title(program: Program) -> str:
         "a custom score": attention.score is not None,
         "a ragged batch": attention.varlen,
         f"a {attention.cache} cache": attention.cache != "dense",
-        "unnormalized": forward and not attention.normalize,
+        "unnormalized": not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]
-    kind = "decode" if forward and attention.decode else program.direction
+    kind = "decode" if attention.decode else program.direction
     return textwrap.fill(f"Attention {kind} for {attention.arch}: {', '.join(parts)}.", 116)
 
 
@@ -107,7 +118,7 @@ def _mask(attention: Attention) -> str:
     return f"{'causal' if (mask.left, mask.right) == (None, 0) else f'window of {sides}'} ({mask.align})"
 
 
-def _backward_choices(plan: Plan) -> list[list[str]]:
+def _backward_choices(plan: BackwardPlan) -> list[list[str]]:
     return [["deterministic", "always" if plan.deterministic else "when a call asks"]]
 
 

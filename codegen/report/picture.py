@@ -1,9 +1,8 @@
 """A plan as an SVG picture. ElementTree escapes all text, so a spec's name cannot become markup."""
 
-import itertools
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from ..model.allocator import MemoryMap, Region
@@ -28,12 +27,27 @@ COLOURS = {
     "s": "#f8d489",
     "p": "#f5a99b",
     "o": "#cdb6ee",
+    "do": "#cdb6ee",
+    "ds": "#f5a99b",
+    "dq": "#f8d489",
+    "a": "#9ecbf0",
+    "b": "#a6dcb0",
+    "piece": "#f5a99b",
 }
 GREY = "#d8dee4"
 
 
-def svg(program: Program, name: str) -> str:
-    page, plan = _Page(), program.main
+def svg(programs: Sequence[Program], stem: str) -> str:
+    """The modules of one spec, one below the other."""
+    page = _Page()
+    for program in programs:
+        page.y += LINE * (program is not programs[0])
+        _program(page, program, stem if program.direction == "forward" else f"{stem}, {program.direction}")
+    return page.finish()
+
+
+def _program(page: "_Page", program: Program, name: str) -> None:
+    plan = program.main
     page.line(name, size=18, weight="bold")
     for text in (*title(program).splitlines(), f"Tiles of {plan.tile_q} x {plan.tile_kv}. {bound(plan)}."):
         page.line(text, fill=FAINT)
@@ -42,7 +56,6 @@ def svg(program: Program, name: str) -> str:
         _memory(page, layout)
     page.heading("Warp roles, and the pipelines between them")
     _pipelines(page, plan)
-    return page.finish()
 
 
 class _Page:
@@ -125,18 +138,21 @@ def _legend(page: _Page, layout: MemoryMap) -> None:
     ]
     if rest := sum(region.end - region.start for region in layout.regions if region.name not in COLOURS):
         entries.append((GREY, f"barriers and the like: {rest}"))
-    page.y += LINE
-    starts = itertools.accumulate((CHARACTER * len(text) + 28 for _, text in entries), initial=0)
-    for x, (colour, text) in zip(starts, entries, strict=False):
+    x = WIDTH
+    for colour, text in entries:
+        if x + CHARACTER * len(text) > WIDTH:
+            x, page.y = 0, page.y + LINE
         page.box(x, page.y - 10, 11, 11, colour)
         page.text(x + 16, page.y, text, "start")
+        x += CHARACTER * len(text) + 28
 
 
 def _pipelines(page: _Page, plan: Plan) -> None:
     """A column for each role, in the order in which data reaches them, and an arrow for each channel."""
+    readers = {channel: _readers(plan, channel) for channel in plan.channels}
     fed = {channel.consumer.role for channel in plan.channels}
-    channels = sorted(plan.channels, key=lambda channel: channel.producer.role in fed)
-    ordered = dict.fromkeys([*(role for c in channels for role in (c.producer.role, _reader(plan, c))), *plan.roles])
+    channels = sorted(plan.channels, key=lambda channel: (channel.producer.role in fed, len(readers[channel])))
+    ordered = dict.fromkeys([*(role for c in channels for role in (c.producer.role, *readers[c])), *plan.roles])
     column = WIDTH / len(ordered)
     centres = {role: (index + 0.5) * column for index, role in enumerate(ordered)}
     height, rows = 4.5 * LINE, (len(channels) + 0.5) * BAR
@@ -150,23 +166,31 @@ def _pipelines(page: _Page, plan: Plan) -> None:
         for number, words in enumerate(textwrap.wrap(role.job, int(column / 6.2), max_lines=3)):
             page.text(x, page.y + (2.7 + 0.7 * number) * LINE, words, fill=FAINT, size=11)
     page.y += height
-    spans = {channel: (centres[channel.producer.role], centres[_reader(plan, channel)]) for channel in channels}
+    spans = {c: [centres[role] for role in (c.producer.role, *readers[c])] for c in channels}
     for channel in sorted(channels, key=lambda channel: (max(spans[channel]), spans[channel][0])):
         page.y += BAR
-        _arrow(page, channel, *spans[channel], column)
+        _arrow(page, channel, spans[channel][0], spans[channel][1:], column)
     page.y += BAR / 2
 
 
-def _reader(plan: Plan, channel: Channel) -> Role:
-    """The role that frees a slot, unless another overwrites it first: an S with P inside is read by P's producer."""
+def _readers(plan: Plan, channel: Channel) -> list[Role]:
+    """The roles that free a slot, unless another overwrites it first: an S with P inside is read by P's producer."""
     guests = [region.name for region in plan.tmem.regions if region.reuses == channel.name] if plan.tmem else []
-    return plan.channel(guests[0]).producer.role if guests else channel.consumer.role
+    warps = plan.channel(guests[0]).producer.role if guests else channel.consumer.role
+    return [role for role in plan.roles if role.first_warp < warps.end_warp and warps.first_warp < role.end_warp]
 
 
-def _arrow(page: _Page, channel: Channel, start: float, end: float, column: float) -> None:
-    """From producer to consumer, with a square for each slot beside the producer."""
-    back, middle = math.copysign(9, start - end), start + math.copysign(column / 2, end - start)
-    page.add("path", d=f"M{start:.1f} {page.y}H{end:.1f}m{back} -4l{-back} 4l{back} 4", stroke=INK, fill="none")
+def _arrow(page: _Page, channel: Channel, start: float, ends: Sequence[float], column: float) -> None:
+    """From the producer to each consumer, with a square for each slot beside the producer."""
+    middle = start + math.copysign(column / 2, ends[0] - start)
+    for end in ends:
+        back = math.copysign(9, start - end)
+        if end == start:  # a role's teams hand it to each other
+            middle = start + column / 4
+            line = f"M{start:.1f} {page.y}h{column / 2 - 10:.1f}v12H{end:.1f}"
+        else:
+            line = f"M{start:.1f} {page.y}H{end:.1f}"
+        page.add("path", d=f"{line}m{back} -4l{-back} 4l{back} 4", stroke=INK, fill="none")
     slot = min(12, 120 / channel.stages)
     for stage in range(channel.stages):
         page.box(middle + (stage - channel.stages / 2) * slot, page.y - 6, slot, 12, COLOURS.get(channel.name, GREY))

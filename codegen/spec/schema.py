@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -173,6 +174,19 @@ class Schedule(Section):
     cluster: Size | None = key(None, "CTAs that share each load of K and V: 1, or on sm_90a also 2.")
 
 
+class BackwardTiler(Section):
+    q: Size | None = key(None, "Query rows of one step.")
+    kv: Size | None = key(None, "Keys whose scores a CTA holds at a time.")
+
+
+class Backward(Section):
+    deterministic: bool | None = key(
+        None, "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does."
+    )
+    tiler: BackwardTiler = key(BackwardTiler(), "The sizes of its tiles.")
+    stages: Size | None = key(None, "Slots of the ring that its steps are loaded into.")
+
+
 class Spec(Section):
     """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
 
@@ -195,6 +209,14 @@ class Spec(Section):
     smem: Smem = key(Smem(), "The buffers in shared memory.")
     softmax: Softmax = key(Softmax(), "What becomes of the scores, and what the kernel returns.")
     schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
+    backward: Backward | None = key(None, "sm_90a: `true`, or a section, adds a second module for the gradients.")
+
+    @field_validator("backward", mode="before", json_schema_input_type=bool | Backward)
+    @classmethod
+    def _backward_or_not(cls, value: object) -> object:
+        if isinstance(value, dict | Backward | None):
+            return value or {}
+        return {} if TypeAdapter(bool).validate_python(value) else None
 
     @field_validator("head_dim", mode="before", json_schema_input_type=Columns | HeadDim)
     @classmethod

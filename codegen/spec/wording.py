@@ -98,6 +98,7 @@ def _hint(key: Key) -> str:
         return f"did you mean `{_FOREIGN[name]}`?"
     parts = tuple(name.split("."))
     elsewhere = [known for known in _keys() if known[-len(parts) :] == parts and known[:-1] != key[:-1]]
+    elsewhere = [known for known in elsewhere if (known[0] == "backward") == (key[0] == "backward")] or elsewhere
     if len(elsewhere) == 1:
         *sections, last = elsewhere[0]
         nested = "".join(f"{section}: {{" for section in sections) + f"{last}: ..." + "}" * len(sections)

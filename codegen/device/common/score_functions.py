@@ -39,3 +39,9 @@ def score_min(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
 
 def score_max(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:
     return cute.math.max(x, y, propagate_nan=True)
+
+
+def score_sign(x: cute.TensorSSA) -> cute.TensorSSA:
+    """For derivatives. It is 0 at 0, so that a tie of min or max is shared evenly, as in torch."""
+    one = cute.full_like(x, 1.0)
+    return cute.where(x > 0.0, one, cute.where(x < 0.0, -one, 0.0))

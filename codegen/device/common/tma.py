@@ -29,6 +29,11 @@ def columns_from(tile: cute.Tensor, start: Int32) -> cute.Tensor:
     return cute.make_tensor(tile.iterator + cute.assume(Int32(start * cute.size(tile, mode=[0])), 512), tile.layout)
 
 
+def rows_from(tile: cute.Tensor, start: Int32) -> cute.Tensor:
+    """A tile from a row that is a multiple of 8 on. The shape stays here too."""
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(64 * start), 512), tile.layout)
+
+
 def transposed(tiles: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
 

@@ -1,7 +1,8 @@
 """Masks that show a row one band of keys around its diagonal.
 
 Forward walks from the Q side: `kv_steps`, then `cuts` or `whole_from` to spare most steps the mask, then `apply`.
-Backward walks from the KV side: `q_steps`, `cuts` and `apply_to_key`. That side takes a row for a token.
+Backward walks both ways, with `q_span` and `kv_span`, which agree on the pairs of tiles that have a visible score. It
+hides keys with `cuts`, then `apply` or `apply_to_key`, and takes a row for a token.
 `scores` is a thread's share of a line of a tile, with `keep_before` and `keep_between`, as each architecture has one.
 """
 
@@ -23,6 +24,11 @@ class Sequence(Protocol):
     seqlen_k: Int32
 
     def diagonal(self, row: Int32) -> Int32: ...
+
+
+def tiles_between(start: Int32, end: Int32, size: int) -> tuple[Int32, Int32]:
+    first = Int32(Uint32(start) // size)
+    return first, choose(start < end, Int32(Uint32(end + size - 1) // size) - first, 0)
 
 
 class FullMask(NamedTuple):
@@ -56,12 +62,18 @@ class FullMask(NamedTuple):
     def rows_end(self, key: Int32) -> Int32:
         return self.seq.seqlen_q
 
-    def q_steps(self, first_key: Int32, tile_q: int) -> tuple[Int32, Int32]:
-        """The first Q tile that sees any of these keys, and how many do: perhaps none."""
-        last_key = cutlass.min(first_key + TILE_KV, self.seq.seqlen_k) - 1
-        start, end = self.rows_start(first_key), self.rows_end(last_key)
-        first_q, end_q = Int32(Uint32(start) // tile_q), Int32(Uint32(end + tile_q - 1) // tile_q)
-        return first_q, choose((start < end) & (first_key <= last_key), end_q - first_q, 0)
+    def first_seen(self, row: Int32) -> Int32:
+        return Int32(0)
+
+    def q_span(self, k_tile: Int32, keys: int, rows: int) -> tuple[Int32, Int32]:
+        """The first tile of `rows` that sees any key of this tile of `keys`, and how many do: perhaps none."""
+        first, last = k_tile * keys, cutlass.min((k_tile + 1) * keys, self.seq.seqlen_k) - 1
+        return tiles_between(self.rows_start(first), choose(first <= last, self.rows_end(last), 0), rows)
+
+    def kv_span(self, q_tile: Int32, rows: int, keys: int) -> tuple[Int32, Int32]:
+        """The first tile of `keys` that any row of this tile of `rows` sees, and how many they see: perhaps none."""
+        first, last = q_tile * rows, cutlass.min((q_tile + 1) * rows, self.seq.seqlen_q) - 1
+        return tiles_between(self.first_seen(first), choose(first <= last, self.keys_end(last), 0), keys)
 
     def apply_to_key(self, scores: Any, key: Int32, first_row: Int32) -> None:
         end = choose(key < self.seq.seqlen_k, self.rows_end(key), 0)
@@ -96,6 +108,9 @@ class LeftMask(FullMask):
 
     def keys_start(self, row: Int32) -> Int32:
         return cutlass.max(self.seq.diagonal(row) - WINDOW_LEFT, 0)
+
+    def first_seen(self, row: Int32) -> Int32:
+        return self.keys_start(row)
 
     def kv_steps(self, first_row: Int32, last_kv: Int32) -> Int32:
         return cutlass.max(last_kv - Int32(Uint32(self.keys_start(first_row)) // TILE_KV), 0) + 1

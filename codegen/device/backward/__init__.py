@@ -1,0 +1,1 @@
+"""What the backward kernels share: jobs drawn at run time, sums kept in global memory, and small reductions."""

@@ -1,0 +1,1 @@
+"""What the backward families share: their small kernels, their scratch, and the templates around their roles."""

@@ -1,0 +1,83 @@
+"""Rules that both backward families share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...model.allocator import MemoryMap, Request, place, round_up
+from ...model.arguments import Argument, Dims
+from ...model.attention import Attention
+from ...model.hardware import SMEM, WARPGROUP_WARPS
+from ...model.plan import Kernel
+from ...model.warps import Channel, barrier_requests
+from ..hopper.rules import HopperPlan
+
+TEAMS = 2
+TEAM_WARPS = TEAMS * WARPGROUP_WARPS
+KEY_TILE = 128  # keys whose dK and dV a CTA sums at a time: 64 a team
+FUSED_HEAD_DIM = 128  # the most at which a team's registers hold both dK and dV
+SPARE_REGISTERS, TEAM_REGISTERS = 40, 232
+JOB_STAGES = 2
+JOB_WORDS = 32  # a lane writes one
+
+Sizes = Mapping[str, str]
+"""The extents of scratch, as arithmetic over the inputs' dimensions, `sm_count` and earlier ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardPlan(HopperPlan):
+    deterministic: bool  # always, and not only when a call asks
+    sizes: tuple[tuple[str, str], ...]
+    q_source: str = "smem"
+    rescale_threshold: float = 0.0
+
+    @property
+    def depth_v(self) -> int:
+        """Columns that dO V' covers."""
+        return round_up(self.attention.head_dim_v, self.attention.element.mma_depth)
+
+
+def fuses(attention: Attention) -> bool:
+    return max(attention.head_dim_qk, attention.head_dim_v) <= FUSED_HEAD_DIM
+
+
+def scratch(name: str, dtype: str, *dims: str | int) -> Argument:
+    return Argument(name, "scratch", dtype, dims, "whole")
+
+
+def row_words(tile_q: int) -> int:
+    """A Q tile's LSEs, its deltas, and four words about it."""
+    return 2 * tile_q + 4
+
+
+def tile_counts(attention: Attention, tile_q: int) -> Sizes:
+    """One head's tiles in the whole batch, or for packed sequences a bound on them."""
+    return {
+        "q_tiles": f"tokens_q // {tile_q} + batch" if attention.varlen else f"batch * ceil_div(seq_q, {tile_q})",
+        "k_tiles": f"tokens_k // {KEY_TILE} + batch"
+        if attention.packed_keys
+        else f"batch * ceil_div(seq_k, {KEY_TILE})",
+    }
+
+
+def with_small_kernels(plan: BackwardPlan, share_rows: str) -> tuple[Kernel, ...]:
+    """`share_rows` is the dimension along which jobs keep their shares of a head's parameter gradients apart."""
+    a = plan.attention
+    shares: Dims = ("heads_q", share_rows, len(a.parameters), TEAM_WARPS)
+    prepared = (
+        scratch("rows", "fp32", "heads_q", "q_tiles", row_words(plan.tile_q)),
+        scratch("counters", "int32", "counters"),
+        *[scratch("shares", "fp32", *shares)] * bool(a.parameters),
+    )
+    return (
+        *[Kernel(name="list_sequences", scratch=(scratch("starts", "int32", "batch + 1", 5),))] * a.varlen,
+        Kernel(name="prepare_rows", scratch=prepared),
+        plan,
+        *[Kernel(name="sum_heads")] * bool(a.sink or a.parameters),
+    )
+
+
+def lay_out(channels: Sequence[Channel], buffers: Mapping[str, tuple[int, int, int]]) -> MemoryMap:
+    """`buffers` are bytes, stages and alignment by name. The map may not fit."""
+    buffers = {"job": (4 * JOB_WORDS, JOB_STAGES, 16), **buffers}
+    requests = (Request(name, size, ("backward",), stages, align) for name, (size, stages, align) in buffers.items())
+    return place(SMEM, [*barrier_requests(channels), *requests])
