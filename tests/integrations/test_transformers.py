@@ -177,8 +177,9 @@ def test_a_compiled_model_still_sees_an_overlay(loads):
     compiled, positions = torch.compile(ours, backend="eager"), torch.arange(8)[None]
     with torch.no_grad():
         assert torch.equal(compiled(ONES, position_ids=positions, use_cache=False).logits, ours(ONES).logits)
-        with pytest.raises(ValueError, match=r"comes from .*packed_sequence"):
-            compiled(ONES, position_ids=positions % 4, use_cache=False)
+        tokens = positions + 1
+        second = compiled(tokens, position_ids=positions % 4, use_cache=False).logits[:, 4:]
+        assert torch.equal(second, ours(tokens[:, 4:]).logits)
 
 
 def test_padding_on_both_sides_and_a_second_chunk(device):
@@ -224,9 +225,8 @@ def test_encoders_with_right_padding(kind, loads):
 REFUSED = {
     "reads no mask tensor": {"attention_mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "padding between tokens": {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1]])},
-    "comes from .*packed_sequence": {"position_ids": torch.arange(8)[None] % 4, "use_cache": False},
     "never stores attention weights": {"output_attentions": True},
-    "takes no cu_seq_lens_q": {"cu_seq_lens_q": torch.tensor([0, 4, 8])},
+    "takes no position_bias": {"position_bias": torch.zeros(1)},
 }
 
 
@@ -235,15 +235,6 @@ def test_what_it_cannot_do_is_an_error(message, loads):
     with torch.no_grad(), pytest.raises(ValueError, match=message):
         models("llama", torch.device("cpu"))[0](ONES, **REFUSED[message])
     assert not loads
-
-
-def test_training_is_an_error(loads, monkeypatch):
-    model = copy.deepcopy(models("llama", torch.device("cpu"))[0])
-    with pytest.raises(ValueError, match=r"requires grad.*torch\.no_grad"):
-        model(ONES)
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    with torch.no_grad(), pytest.raises(ValueError, match="no dropout"):
-        model.train()(ONES)
 
 
 def test_a_mask_made_for_other_keys_is_refused(loads):

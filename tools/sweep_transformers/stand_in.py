@@ -21,7 +21,8 @@ from fmhagen.verify import reference
 from fmhagen.verify.inputs import Inputs
 
 _SIZES = dict.fromkeys(("head_dim_qk", "head_dim_v", "tile_q", "tile_kv"), 8)  # the reference reads none of them
-_PLAIN = Interface.model_validate({"arch": "sm_90a", "dtype": "bf16", "mask": {}, "tensors": (*"qkv", "out")} | _SIZES)
+_TENSORS = (*"qkv", "sinks", "out")
+_PLAIN = Interface.model_validate({"arch": "sm_90a", "dtype": "bf16", "mask": {}, "tensors": _TENSORS} | _SIZES)
 
 
 @dataclass

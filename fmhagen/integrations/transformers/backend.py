@@ -8,12 +8,13 @@ from torch import Tensor
 from fmhagen.api.derive import DECODE_TOKENS, band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
+from fmhagen.integrations.transformers import packing
 from fmhagen.integrations.transformers.visible import OTHERWISE, Spans, Visible
-from fmhagen.runtime.call import ops, route
+from fmhagen.runtime.call import route
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
-_REFUSED = ("position_bias", "indices", "block_indices", "cu_seq_lens_q", "sinks")
+_REFUSED = ("position_bias", "indices", "block_indices", "sinks")
 # Layers whose results in the padding reach the tokens after it, through a convolution that has no mask.
 _READ_PADDING = ("RecurrentGemmaAttention",)
 
@@ -31,23 +32,30 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, dropout, others)
-    ops.refuse_gradients({"query": query, "key": key, "value": value, "sinks": s_aux})
     visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, query, others)
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
-    sinks = None if s_aux is None else s_aux.detach().float()
+    sinks = None if s_aux is None else s_aux.float()
     if visible.sizes is not None and visible.sizes != (q.shape[0], q.shape[1], k.shape[1]):
         raise ValueError(f"fmhagen got other queries or keys than its mask was made for: {OTHERWISE}")
     if -1 in visible.band:  # refused only here, as some models make such a mask and give it to no layer
         raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
+    if visible.written is not None:
+        k, v = k[:, : visible.written], v[:, : visible.written]
+    starts = packing.starts_in_layer(module, visible, k, others)
+    options: dict[str, Any] = {"window": visible.band, "scale": scaling, "softcap": softcap, "sinks": sinks}
     try:
-        if visible.spans is not None:
+        if starts is not None:
+            queries = packing.last_queries(starts, q.shape[1], k.shape[1])
+            return _ragged(q, k.flatten(0, 1), v.flatten(0, 1), queries, starts, **options), None
+        if (spans := visible.spans) is None:
+            return attention(q, k, v, **options), None
+        if _has_derivative(q, k, v, sinks):  # autograd is slow through views that overlap themselves, as _padded's may
+            keys = spans.keys.add(spans.rows, alpha=k.shape[1])
+            out = _ragged(q, k.flatten(0, 1), v.flatten(0, 1), spans.queries, keys, **options)
+        else:
             direct = q.is_meta or (route.is_quiet() and route.are_plain({"q": q, "k": k, "v": v}))
-            padded = _padded if direct else _padded_op
-            out = padded(q, k, v, list(visible.spans), sinks, *visible.band, scaling, softcap)
-            return _with_left_padding(out, v, visible.spans) if type(module).__name__ in _READ_PADDING else out, None
-        if visible.written is not None:
-            k, v = k[:, : visible.written], v[:, : visible.written]
-        return attention(q, k, v, window=visible.band, scale=scaling, softcap=softcap, sinks=sinks), None
+            out = (_padded if direct else _padded_op)(q, k, v, list(spans), sinks, *visible.band, scaling, softcap)
+        return _with_left_padding(out, v, spans) if type(module).__name__ in _READ_PADDING else out, None
     except ValueError as error:  # it speaks of tensors that the model's user never saw
         error.args = (f"fmhagen cannot run the attention of {type(module).__name__}: {error}",)
         raise
@@ -60,7 +68,10 @@ def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, A
             f"and this layer has a mask or a bias that the model or its caller built: {OTHERWISE}"
         )
     if dropout:
-        raise ValueError(f"fmhagen has no dropout: call model.eval(), or {OTHERWISE}")
+        raise ValueError(
+            f"fmhagen has no dropout, and this layer asks for {dropout}: "
+            f"set the config's attention dropout to 0, call model.eval(), or {OTHERWISE}"
+        )
     if others.get("output_attentions"):
         raise ValueError('fmhagen never stores attention weights: use attn_implementation="eager" for them')
     for name in _REFUSED:
@@ -93,6 +104,18 @@ def _with_left_padding(out: Tensor, v: Tensor, spans: Spans) -> Tensor:
     return torch.where(blind[..., None, None], mean, out)
 
 
+def _has_derivative(*tensors: Tensor | None) -> bool:
+    needed = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return needed or route.has_forward_mode()
+
+
+def _ragged(q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, **options: Any) -> Tensor:
+    """`q` is a batch, and `k` and `v` are one long sequence."""
+    decode = q.shape[1] <= DECODE_TOKENS
+    out: Tensor = attention(q.flatten(0, 1), k, v, cu_seqlens_q=queries, cu_seqlens_k=keys, decode=decode, **options)
+    return torch.unflatten(out, 0, q.shape[:2])
+
+
 def _padded(
     q: Tensor,
     k: Tensor,
@@ -108,19 +131,8 @@ def _padded(
     if (pitch := _pitch(k)) is None or _pitch(v) != pitch:
         k, v = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (k, v))
         pitch = k.shape[1]
-    out: Tensor = attention(
-        q.flatten(0, 1),
-        _end_to_end(k, pitch),
-        _end_to_end(v, pitch),
-        window=(left, right),
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        cu_seqlens_q=queries,
-        cu_seqlens_k=keys.add(rows, alpha=pitch),
-        decode=q.shape[1] <= DECODE_TOKENS,
-    )
-    return torch.unflatten(out, 0, q.shape[:2])
+    k, v, keys = _end_to_end(k, pitch), _end_to_end(v, pitch), keys.add(rows, alpha=pitch)
+    return _ragged(q, k, v, queries, keys, window=(left, right), scale=scale, softcap=softcap, sinks=sinks)
 
 
 def _pitch(tensor: Tensor) -> int | None:

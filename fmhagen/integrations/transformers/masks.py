@@ -8,6 +8,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from fmhagen.integrations.transformers.bands import MaskFunction, band_at_run_time, band_at_trace_time
+from fmhagen.integrations.transformers.packing import starts_of
 from fmhagen.integrations.transformers.visible import OTHERWISE, Spans, Visible, query_starts
 
 
@@ -32,10 +33,14 @@ def describe_mask(
     plain = allow_is_causal_skip or allow_is_bidirectional_skip or mask_function is masking_utils.causal_mask_function
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
     if plain and not chunked:
-        left, right = band = band_at_trace_time(mask_function)
+        band, first = band_at_trace_time(mask_function), None
     else:
-        left, right = band = band_at_run_time(mask_function, kv_offset + kv_length)
-    sizes = (batch_size, q_length, kv_length)
+        band, first = band_at_run_time(mask_function, kv_offset + kv_length)
+    (left, right), sizes = band, (batch_size, q_length, kv_length)
+    if first is not None:
+        if attention_mask is not None or first.shape != (batch_size, q_length) or kv_length != q_length:
+            raise ValueError(f"fmhagen takes packed sequences only with no attention_mask and no cache: {OTHERWISE}")
+        return Visible(band, sizes, starts=starts_of(first))
     # The diagonal ends at the last query's own key. Past it, a static cache is still empty.
     diagonal_end = q_offset + q_length - kv_offset
     written = diagonal_end if right == 0 else kv_length

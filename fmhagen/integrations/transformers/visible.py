@@ -1,7 +1,7 @@
 """The mask that the Transformers backend hands to a model.
 
 A model asks for a mask once a step, and passes it to the attention of each layer. Ours is no tensor but a description:
-the band that a query sees, and where each sequence lies inside its padding.
+the band that a query sees, and where each sequence lies inside its padding or among the others of its row.
 """
 
 from typing import Any, NamedTuple, NoReturn
@@ -50,6 +50,7 @@ class Visible(NamedTuple):
     sizes: tuple[int, int, int] | None = None  # the batch, queries and keys that it holds for; None for any
     written: int | None = None  # keys of a static cache that hold anything
     spans: Spans | None = None
+    starts: Tensor | None = None  # of packed sequences, as cu_seqlens_k over the flattened batch
 
     @property
     def ndim(self) -> int:
@@ -69,7 +70,7 @@ class Visible(NamedTuple):
         if (spans := self.spans) is not None:
             own = spans.queries[1::3] - spans.queries[::3] - (q_length - kept)
             spans = Spans(query_starts(own, kept), spans.keys, spans.rows)
-        return Visible(self.band, (batch, kept, kv_length), self.written, spans)
+        return Visible(self.band, (batch, kept, kv_length), self.written, spans, self.starts)
 
     # As a plain tuple, it would answer the rest with an error about tuples, or with a wrong value.
 
