@@ -10,6 +10,7 @@ from cutlass import Boolean, Float32, Int32
 from ..common.rows import aligned_piece
 from ..common.scale import LN_2, LOG2_E, logit_of
 from ..sm90.softmax import quad_lane, quad_reduce
+from ..sm90.wgmma import ptx_type
 
 TILE_Q = 0  # a module defines it itself
 LARGE_LSE = 2048.0  # from here its last bit matters to P
@@ -66,15 +67,22 @@ def any_in_cta(condition: Boolean) -> Boolean:
     return cute.arch.inline_ptx(vote, write_only_types=[Int32], read_only_args=[Int32(condition)]) != 0
 
 
-def widen(a: cute.Tensor) -> cute.Tensor:
-    """An A operand as an accumulator again. It goes by whole words, or the compiler would keep each half apart."""
-    kind = "bf16" if a.element_type is cutlass.BFloat16 else "f16"
-    convert = f"cvt.f32.{kind} {{$w0}}, low; cvt.f32.{kind} {{$w1}}, high;"
-    values, words = cute.make_rmem_tensor(cute.size(a), Float32), cute.recast_tensor(a, Int32)
+def pack_pairs(values: cute.Tensor, dtype: type) -> cute.Tensor:
+    """`narrow`, into whole words. The compiler cannot see into them, and so keeps no register for each half."""
+    convert = f"cvt.rn.{ptx_type(dtype)}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    words = cute.make_rmem_tensor((4, cute.size(values) // 8), Int32)
     for i in range(cute.size(words)):
-        values[2 * i], values[2 * i + 1] = cute.arch.inline_ptx(
-            "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; " + convert + " }",
-            write_only_types=[Float32, Float32],
-            read_only_args=[words[i]],
-        )
+        pair = [values[2 * i], values[2 * i + 1]]
+        words[i] = cute.arch.inline_ptx(convert, write_only_types=[Int32], read_only_args=pair, has_side_effects=False)
+    return words
+
+
+def unpack_pairs(words: cute.Tensor, dtype: type) -> cute.Tensor:
+    values = cute.make_rmem_tensor(2 * cute.size(words), Float32)
+    if dtype is cutlass.BFloat16:
+        bits = cute.recast_tensor(values, Int32)
+        for i in range(cute.size(words)):
+            bits[2 * i], bits[2 * i + 1] = words[i] << 16, words[i] & -65536
+    else:
+        values.store(cute.recast_tensor(words, dtype).load().reshape(values.shape).to(Float32))
     return values

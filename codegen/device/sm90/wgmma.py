@@ -53,7 +53,7 @@ def issue_wgmma(
     count, in_smem = cute.size(c), a.memspace == cutlass.AddressSpace.smem
     a_words = [descriptor(a)] if in_smem else scalars(cute.recast_tensor(a, Int32))[: depth // 4]
     inputs = [Int32(Boolean(add)), descriptor(b), *a_words]
-    kind = "bf16" if b.element_type is cutlass.BFloat16 else "f16"
+    kind = ptx_type(b.element_type)
     c_list = ", ".join(f"${i}" for i in range(count))
     lines = ["{ .reg .pred add; .reg .b64 a, b;", f"setp.ne.b32 add, ${count}, 0;"]
     for step in range(depth // 16):
@@ -66,6 +66,10 @@ def issue_wgmma(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
+
+
+def ptx_type(dtype: type) -> str:
+    return "bf16" if dtype is cutlass.BFloat16 else "f16"
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -15,7 +15,6 @@ TEAMS = 2
 TEAM_WARPS = TEAMS * WARPGROUP_WARPS
 KEY_TILE = 128  # keys whose dK and dV a CTA sums at a time: 64 a team
 FUSED_HEAD_DIM = 128  # the most at which a team's registers hold both dK and dV
-SPARE_REGISTERS, TEAM_REGISTERS = 40, 232
 JOB_STAGES = 2
 JOB_WORDS = 32  # a lane writes one
 

@@ -16,11 +16,12 @@ DQ_BLOCK = 64 * 64  # what a team computes of dQ in a step
 PIECE_ROWS = 16  # one warp's rows of it
 MOST_STAGES = 4
 JOBS_AN_SM = 3  # with fewer, the query heads of a group are divided among several jobs
+SPARE_REGISTERS, TEAM_REGISTERS = 24, 240  # with 232, ptxas has to serialize the wgmmas at head_dim 128
 
-LOAD = Role("load", 0, 1, rules.SPARE_REGISTERS, "draws the jobs, and loads with TMA")
-FINISH = Role("finish", 1, 1, rules.SPARE_REGISTERS, "rounds the tiles of dQ whose sums are complete")
-ADD = Role("add", 2, TEAMS, rules.SPARE_REGISTERS, "adds each step's dQ to the sums, a warp for each team")
-DERIVE = Role("derive", 4, TEAM_WARPS, rules.TEAM_REGISTERS, "S, dP, dV, dK and dQ, 64 keys a team")
+LOAD = Role("load", 0, 1, SPARE_REGISTERS, "draws the jobs, and loads with TMA")
+FINISH = Role("finish", 1, 1, SPARE_REGISTERS, "rounds the tiles of dQ whose sums are complete")
+ADD = Role("add", 2, TEAMS, SPARE_REGISTERS, "adds each step's dQ to the sums, a warp for each team")
+DERIVE = Role("derive", 4, TEAM_WARPS, TEAM_REGISTERS, "S, dP, dV, dK and dQ, 64 keys a team")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ CHUNK_STRIPS = 512  # more would make a group's dK and dV too long a job
 MOST_RUNS = 16  # jobs that share the weighing of a strip
 MOST_STAGES = 6
 
-LOAD = Role("load", 0, WARPGROUP_WARPS, rules.SPARE_REGISTERS, "draws the jobs, and loads with TMA, by one warp")
-MULTIPLY = Role("multiply", 4, TEAM_WARPS, rules.TEAM_REGISTERS, "P and dS, or dQ, dK or dV, 64 rows a team")
+LOAD = Role("load", 0, WARPGROUP_WARPS, 40, "draws the jobs, and loads with TMA, by one warp")
+MULTIPLY = Role("multiply", 4, TEAM_WARPS, 232, "P and dS, or dQ, dK or dV, 64 rows a team")
 
 
 @dataclass(frozen=True, kw_only=True)
