@@ -1,6 +1,7 @@
 """Compile kernels into a bundle, with no GPU.
 
 A machine that has the bundle runs them with neither the DSL nor a C compiler. The bundle keeps what it already holds.
+A spec with `backward` gives two kernels.
 """
 
 import argparse

@@ -7,7 +7,7 @@ hold whole, such as the sinks under a cut by batch, is the sum of theirs.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +26,10 @@ def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: d
     mesh, declared = given["q"].device_mesh, DECLARE[op](given, options)
     sizes = declared.sizes(given)
     cuts = _cuts(given, declared, sizes)
-    shards = [
-        tensor.redistribute(mesh, _placements(declared.inputs.get(key), cuts, Replicate())).to_local()
+    shards = [  # torch 2.11 cannot redistribute a tensor that requires grad while gradients are off
+        cast(DTensor, tensor.detach())
+        .redistribute(mesh, _placements(declared.inputs.get(key), cuts, Replicate()))
+        .to_local()
         for key, tensor in given.items()
     ]
     results = list(op(shards, keys, **options))

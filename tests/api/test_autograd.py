@@ -237,6 +237,17 @@ def test_one_compiled_graph_serves_every_length(load, device):
 
 
 @on_cpu
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_length_that_only_the_values_tell(device):
+    def kept(function, q, k, v):
+        rows = q[0, :, 0, 0].gt(0).nonzero()[:, 0]
+        return function(q[:, rows], k, v).sum(1)
+
+    compiled = torch.compile(functools.partial(kept, causal), backend=backend_for(device), fullgraph=True)
+    assert_right(compiled, functools.partial(kept, plain_causal), leaves(device))
+
+
+@on_cpu
 @pytest.mark.parametrize("lines", [None, PARTIAL])
 def test_opcheck(lines, load, device, monkeypatch):
     function, tensors = (load(lines), leaves(device)) if lines else (featured, featured_leaves(device))
@@ -384,4 +395,4 @@ def test_inductor_records_cuda_graphs_of_a_step(device):
     for _ in range(4):  # it warms up, records, then replays
         torch.compiler.cudagraph_mark_step_begin()
         assert_right(compiled, plain_causal, leaves(device))
-    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).current_node is not None
+    assert list(torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).get_roots())

@@ -66,7 +66,8 @@ def test_a_name_a_spec_and_its_module_are_one_kernel():
     spec = shipped_specs()["hd256_smemp"]
     module = importlib.import_module("fmhagen.generated.hd256_smemp")
     assert len({target_of(source).key for source in ("hd256_smemp", spec, str(spec), module, module.__file__)}) == 1
-    assert [target.module.name for target in targets_of([str(spec.parent), str(spec)])] == list(shipped_specs())
+    modules = [target.module for target in targets_of([str(spec.parent), str(spec)])]
+    assert [each.name for each in modules if each.interface.direction == "forward"] == list(shipped_specs())
 
 
 def test_a_misspelt_name_gets_a_suggestion():
