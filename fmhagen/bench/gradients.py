@@ -1,7 +1,7 @@
 """Whether gradients are right, at sizes where only a corner can be compared with float64."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.interface import Interface
-from fmhagen.verify import reference
+from fmhagen.verify import autograd
+from fmhagen.verify.gradient_judge import RELATIVE_L2
 from fmhagen.verify.inputs import Inputs
-
-RELATIVE_L2 = {torch.bfloat16: 8e-3, torch.float16: 2e-3}
 
 
 def forward_of(interface: Interface) -> Interface:
@@ -56,11 +55,9 @@ def differences(name: str, found: Tensor, wanted: Tensor) -> Iterator[str]:
         yield f"d_{name} has relative error {float((error / size)[wrong].max()):.2e}, over {limit:.0e}"
 
 
-def _of_head(inputs: Inputs, interface: Interface, d_out: Tensor) -> tuple[Tensor, ...]:
-    q, k, v = leaves = [tensor.double().requires_grad_() for tensor in inputs]
-    with torch.enable_grad():
-        out, _ = reference.attention(replace(inputs, q=q, k=k, v=v), interface, interface.head_dim_qk**-0.5)
-    return torch.autograd.grad(out, leaves, d_out.double())
+def _of_head(inputs: Inputs, interface: Interface, d_out: Tensor) -> list[Tensor]:
+    gradients = autograd.gradients(inputs, autograd.Upstream(d_out), interface, interface.head_dim_qk**-0.5)
+    return [gradients[name] for name in "qkv"]
 
 
 def _corner(tensor: Tensor, end: int, rows: int, heads: int) -> Tensor:

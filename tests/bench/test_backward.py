@@ -22,6 +22,9 @@ from fmhagen.cli import bench
 from tests.support import ROOT
 from tests.support.fakes import ALIBI, CAUSAL, PADDED, V_IS_K, VARLEN, TorchAttention, TorchBackward, taking
 
+pytest_plugins = ["tests.support.doubles"]
+pytestmark = pytest.mark.usefixtures("loads")  # for its one thread
+
 PUBLISHED = ROOT / "benchmarks" / "h100_backward.json"
 CPU = torch.device("cpu")
 PROBLEMS = {
