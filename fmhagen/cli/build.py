@@ -1,5 +1,6 @@
-"""Write the CuTe DSL module of each spec.
+"""Write the CuTe DSL modules of each spec.
 
+STEM.yaml gives STEM.py, and with the key `backward` also STEM_backward.py.
 A folder stands for the specs in it. If any spec is refused, no file is written.
 """
 

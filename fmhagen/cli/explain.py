@@ -1,4 +1,7 @@
-"""Show what the planner makes of a spec: its tiles, warp roles, TMEM and SMEM maps, and what bounds a step."""
+"""Show what the planner makes of a spec: its tiles, warp roles, TMEM and SMEM maps, and what bounds a step.
+
+A spec with `backward` has the same shown for its backward module.
+"""
 
 import argparse
 import json
@@ -6,7 +9,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from fmhagen.codegen.emit.build import plan_file, write
+from fmhagen.codegen.emit.build import programs_in, write
+from fmhagen.codegen.model.program import Program
 from fmhagen.codegen.report import explain, picture
 from fmhagen.codegen.spec.errors import refuse_file
 from fmhagen.loading.sources import path_of
@@ -18,23 +22,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help="a spec, or the name of a shipped spec")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument("--svg", metavar="FILE", type=Path, help="also draw the memories and pipelines")
-    parser.add_argument("--layouts", action="store_true", help="add the DSL's layouts of S, P and O (needs the DSL)")
+    parser.add_argument("--layouts", action="store_true", help="add the DSL's layouts of the MMAs (needs the DSL)")
 
 
 def run(args: argparse.Namespace) -> int:
     spec = path_of(args.spec)
-    program = plan_file(spec)
-    plan = program.main
-    fragments = layouts.fragments(plan) if args.layouts else []
+    programs = programs_in(spec)
+    fragments = [layouts.fragments(program.main) if args.layouts else [] for program in programs]
     if args.svg:
-        _draw(args.svg, picture.svg(program, spec.stem))
+        _draw(args.svg, picture.svg(programs, spec.stem))
     if args.json:
-        more = {"layouts": [asdict(fragment) for fragment in fragments]} if fragments else {}
-        print(json.dumps(explain.as_json(plan) | more, indent=2))
+        forward, *backward = map(_as_json, programs, fragments)
+        print(json.dumps(forward | {"backward": backward[0] if backward else None}, indent=2))
     else:
-        more_text = [layouts.describe(plan, fragments)] if fragments else []
-        print(explain.describe(program), explain.describe_step(plan), *more_text, sep="\n\n")
+        print(*map(_as_text, programs, fragments), sep="\n\n\n")
     return 0
+
+
+def _as_json(program: Program, fragments: list[layouts.Fragment]) -> dict[str, object]:
+    return explain.as_json(program.main) | ({"layouts": [asdict(each) for each in fragments]} if fragments else {})
+
+
+def _as_text(program: Program, fragments: list[layouts.Fragment]) -> str:
+    more = [layouts.describe(program.main, fragments)] if fragments else []
+    return "\n\n".join([explain.describe(program), explain.describe_step(program.main), *more])
 
 
 def _draw(file: Path, svg: str) -> None:

@@ -1,11 +1,13 @@
-"""Asks the DSL how it lays out the S, P and O of a plan's two MMAs. It traces, and needs no GPU."""
+"""Asks the DSL how it lays out the fragments of a plan's MMAs. It traces, and needs no GPU."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from fmhagen.codegen.families.backward.rules import BackwardPlan
 from fmhagen.codegen.model.allocator import round_up
 from fmhagen.codegen.model.hardware import ARCHITECTURES, MMA_MAX_N
 from fmhagen.codegen.model.plan import Plan
+from fmhagen.codegen.report.products import products
 from fmhagen.runtime.store.compiler import dsl_version
 
 
@@ -29,13 +31,17 @@ def fragments(plan: Plan) -> list[Fragment]:
 
     @cute.jit  # type: ignore[untyped-decorator]
     def trace() -> None:
-        found.extend(_fragments(plan))
+        found.extend(_of_backward(plan) if isinstance(plan, BackwardPlan) else _of_forward(plan))
 
     cute.compile(trace, options=f"--gpu-arch {plan.attention.arch}")
     return found
 
 
-def _fragments(plan: Plan) -> list[Fragment]:
+def _of_backward(plan: BackwardPlan) -> list[Fragment]:
+    return [_accumulator(each.name, plan, _mma(plan, each.columns, each.left_source, "K")) for each in products(plan)]
+
+
+def _of_forward(plan: Plan) -> list[Fragment]:
     # Where O is wider than an MMA, each of several warpgroups holds one such part.
     o_columns = min(_in_blocks(plan, plan.tile_v) if plan.tmem else plan.tile_v, MMA_MAX_N)
     qk, pv = _mma(plan, plan.tile_kv, plan.q_source, "K"), _mma(plan, o_columns, plan.p_source, "MN")
@@ -94,7 +100,7 @@ def describe(plan: Plan, found: list[Fragment]) -> str:
         starts = range(held.start, held.end, held.stride) if held else ()
         places = ", ".join(f"[{start}, {start + fragment.size})" for start in starts)
         size = f"{fragment.size} {units[fragment.memory]}{f' at {places}' if places else ''}"
-        lines.append(f"    {fragment.name}   {fragment.rows} x {fragment.columns} {fragment.dtype}, {size}")
+        lines.append(f"    {fragment.name:4}{fragment.rows} x {fragment.columns} {fragment.dtype}, {size}")
         lines.append(f"        layout   {fragment.layout}")
         lines += [f"        threads  {fragment.threads}"] if fragment.threads else []
     return "\n".join(lines)

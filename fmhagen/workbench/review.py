@@ -1,5 +1,6 @@
 """What changed in each kernel of a git repository since a revision, as Markdown."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -32,13 +33,15 @@ class Change:
     path: Path  # of the module, from the repository's root
     old: Version
     new: Version
-    stale: bool  # the module is not what its spec builds now
+    stale: bool  # the module is not what its spec builds now, or its spec builds one and it is not there
     verified: str
 
     @property
     def kind(self) -> str:
-        if not (self.old.module and self.new.module):
-            return "added" if self.new.module else "removed"
+        if not self.new.module:
+            return "removed" if self.old.module else "missing"
+        if not self.old.module:
+            return "added"
         if digest_of(self.old.module) != digest_of(self.new.module):
             return "changed"
         return "same code" if self.old != self.new else "unchanged"
@@ -51,10 +54,12 @@ def changes(revision: str) -> list[Change]:
     if not (commit := found.decode().strip()):
         raise KernelError(f"this repository has no revision {printable(revision)}; in a shallow clone, fetch it first")
     old, new = _kernels(root, commit), _kernels(root, None)
+    missing = {_backward_of(path) for path, now in new.items() if _needs_backward(root / path, now)} - set(new)
     return [
-        Change(path, old.get(path, Version()), now, _is_stale(root / path, now), _verified(root / path, now))
-        for path in sorted({*old, *new})
+        Change(path, old.get(path, Version()), now, stale, _verified(root / path, now))
+        for path in sorted({*old, *new, *missing})
         for now in [new.get(path, Version())]
+        for stale in [path in missing or _is_stale(root / path, now)]
     ]
 
 
@@ -64,7 +69,8 @@ def markdown(revision: str, kernels: list[Change]) -> str:
         return f"{heading}\n\nThis repository has no generated modules: run `fmhagen build` first."
     changed = [kernel for kernel in kernels if kernel.kind != "unchanged" or kernel.stale]
     parts = [heading, _overview(changed) if changed else "No kernel has changed."]
-    parts += [part for kernel in changed for part in _section(kernel)]
+    forwards = {_backward_of(kernel.path): kernel.path for kernel in changed if kernel.new.module}
+    parts += [part for kernel in changed for part in _section(kernel, forwards.get(kernel.path))]
     if rest := [kernel for kernel in kernels if kernel not in changed]:
         parts.append(_folded(f"Unchanged: {len(rest)}", _overview(rest)))
     return "\n\n".join(parts)
@@ -106,11 +112,27 @@ def _kernels(root: Path, commit: str | None) -> dict[Path, Version]:
 
 
 def _is_stale(module: Path, version: Version) -> bool:
+    if (spec := build.spec_of(module, version.module)) is None:
+        return False
+    if build.why_orphaned(spec, direction := build.direction_of(version.module)):
+        return True
     try:
-        spec = build.spec_of(module, version.module)
-        return spec is not None and digest_of(build.module_text(spec)) != digest_of(version.module)
+        return digest_of(build.module_text(spec, direction)) != digest_of(version.module)
     except SpecError:
         return True
+
+
+def _backward_of(forward: Path) -> Path:
+    return forward.with_stem(build.module_name(forward.stem, "backward"))
+
+
+def _needs_backward(module: Path, version: Version) -> bool:
+    """Whether this is a forward module whose spec asks for a backward one too."""
+    spec = build.spec_of(module, version.module)
+    with contextlib.suppress(SpecError):
+        if spec and build.direction_of(version.module) == "forward":
+            return any(program.direction == "backward" for program in build.programs_in(spec))
+    return False
 
 
 def _verified(module: Path, version: Version) -> str:
@@ -129,15 +151,22 @@ def _overview(kernels: list[Change]) -> str:
     return _table(("Kernel", "Change", "`verify` of this exact module"), rows)
 
 
-def _section(kernel: Change) -> Iterator[str]:
+def _section(kernel: Change, forward: Path | None) -> Iterator[str]:
+    """`forward` is the module that a backward one would share its spec with, if that has a section too."""
     old, new = kernel.old, kernel.new
-    if not new.module:
+    if not (new.module or kernel.stale):
         return
     yield f"### {_code(str(kernel.path))}"
+    if not new.module:
+        yield "**Stale:** its spec has `backward`, and it is not there. Run `fmhagen build`."
+        return
     if kernel.stale:
-        yield "**Stale:** its spec is gone, is refused, or builds other code. Run `fmhagen build`."
-    spec = _diff(old.spec, new.spec, context=100)[1:]
-    yield _fenced(spec) if spec else "The spec is the same."
+        yield "**Stale:** its spec is gone, is refused, or no longer builds this code. Run `fmhagen build`."
+    if forward and build.direction_of(new.module) == "backward":
+        yield f"The spec is that of {_code(str(forward))}."
+    else:
+        spec = _diff(old.spec, new.spec, context=100)[1:]
+        yield _fenced(spec) if spec else "The spec is the same."
     before, after = resources(old.module), resources(new.module)
     if rows := list(_resource_rows(before, after)):
         yield _table(("Resource", "Before", "After"), rows)

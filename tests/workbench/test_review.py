@@ -103,6 +103,36 @@ def test_added_removed_reworded_and_stale_kernels(diff):
     assert "| same code, **stale** |" in row(diff(), "a")
 
 
+def test_adding_changing_and_removing_a_backward(diff):
+    def kinds(text):
+        return re.findall(r"^\| `generated/a\w*\.py` \| (.*?) \|", text, re.MULTILINE)
+
+    def commit():
+        git("add", ".")
+        git("commit", "-m", "Another step")
+
+    git("rm", "specs/b.yaml", "generated/b.py")
+    build("a.yaml", hopper := SPEC.replace("sm_100a", "sm_90a"))
+    commit()
+    Path("specs/a.yaml").write_text(hopper + "backward: true\n")
+    assert kinds(diff()) == ["same code", "missing, **stale**"]
+    main(["build", "specs"])
+    assert kinds(text := diff()) == ["same code", "added"]
+    forward, backward = text.split("### `generated/a_backward.py`")
+    assert "+backward: true" in forward and "The spec is that of `generated/a.py`." in backward
+    assert "| `SMEM bytes` |  | `" in backward
+    commit()
+
+    build("a.yaml", hopper + "backward: {deterministic: true}\n")
+    assert kinds(text := diff()) == ["same code", "changed"]
+    assert "| `deterministic` | `when a call asks` | `always` |" in text
+
+    Path("specs/a.yaml").write_text(hopper)
+    assert kinds(diff()) == ["same code", "changed, **stale**"]
+    Path("generated/a_backward.py").unlink()
+    assert kinds(diff()) == ["same code", "removed"]
+
+
 def test_a_large_change_is_cut_short_and_names_its_functions(diff):
     build("a.yaml", SPEC.replace("sm_100a", "sm_90a"))
     text = diff()

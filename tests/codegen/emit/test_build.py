@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from fmhagen.codegen.emit.build import module_text
 from tests.support import ROOT
 
 SPEC = "arch: sm_100a\ndtype: bf16\nhead_dim: 128\n"
+TRAINED = "arch: sm_90a\ndtype: bf16\nhead_dim: 128\nbackward: true\n"
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +105,44 @@ def test_a_later_build_cannot_take_over_the_module_of_another_spec(capsys):
     assert "specs/a.yaml also builds generated/a.py" in capsys.readouterr().err
     Path("specs/a.yaml").unlink()
     assert main(["build", "specs/a.yml"]) == 0
+
+
+def test_backward_adds_a_module_and_leaves_the_forward_as_it_was(capsys):
+    main(["build", "specs"])
+    Path("specs/b.yml").write_text(TRAINED)
+    assert main(["build", "specs", "--check"]) == 1
+    assert "missing: generated/b_backward.py" in capsys.readouterr().out
+    assert main(["build", "specs/b.yml"]) == 0
+    assert capsys.readouterr().out == "unchanged generated/b.py\nwrote generated/b_backward.py\n"
+    assert Path("generated/b_backward.py").read_text() == module_text(Path("specs/b.yml"), "backward")
+    assert main(["build", "specs/a.yaml", "--check"]) == 0
+    Path("specs/b.yml").write_text(TRAINED.replace("true", "{stages: 2}"))
+    assert main(["build", "specs", "--check"]) == 1
+    assert re.findall(r"^stale: (.*)", capsys.readouterr().out, re.MULTILINE) == ["generated/b_backward.py"]
+
+
+@pytest.mark.parametrize("off", ["", "backward: false"])
+def test_a_backward_module_that_is_left_behind_is_orphaned(off, capsys):
+    Path("specs/b.yml").write_text(TRAINED)
+    main(["build", "specs"])
+    Path("specs/b.yml").write_text(TRAINED.replace("backward: true", off))
+    assert main(["build", "specs", "--check"]) == 1
+    assert "orphaned: generated/b_backward.py (its spec specs/b.yml has no `backward`)" in capsys.readouterr().out
+    Path("specs/b_backward.yaml").write_text(SPEC)  # whose name is free again
+    assert [main(["build", "specs"]), main(["build", "specs", "--check"])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [("a.yaml", ""), ("b.yml", "b_backward.yaml"), ("b_backward.yaml", "b.yml")]
+)
+def test_a_spec_named_as_anothers_backward_is_refused(first, then, capsys):
+    Path("specs/b.yml").write_text(TRAINED)
+    Path("specs/b_backward.yaml").write_text(SPEC)
+    assert main(["build", f"specs/{first}"]) == 0
+    before = files()
+    assert main(["build", f"specs/{then}"]) == 1
+    assert files() == before
+    assert "builds generated/b_backward.py, which is the backward of specs/b.yml; rename" in capsys.readouterr().err
 
 
 def test_an_output_that_is_a_file_is_an_error(capsys):

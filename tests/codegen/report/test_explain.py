@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from fmhagen.cli import main
-from fmhagen.codegen.emit.build import module_text, plan_file
+from fmhagen.codegen.emit.build import module_text, programs_in
 from fmhagen.codegen.report.explain import describe
 from fmhagen.loading.sources import shipped_specs
 from fmhagen.workbench.resources import resources
@@ -42,26 +42,43 @@ def test_column_budgets(explain, head_dim, tiler, used, allocated):
     assert f"TMEM columns: {used} used, {allocated} allocated" in explain("sm_100a", head_dim, PINNED % tiler)
 
 
-@pytest.mark.parametrize("name", shipped_specs())
-def test_a_shipped_plan_agrees_with_its_module_and_fits_its_picture(name, capsys, tmp_path):
-    assert main(["explain", name, "--json", "--svg", str(tmp_path / "plan.svg")]) == 0
-    plan, module = json.loads(capsys.readouterr().out), module_text(shipped_specs()[name])
-    assert re.search(rf"^SMEM_BYTES = {plan['smem']['bytes']}$", module, re.MULTILINE)
-    assert re.search(rf"^TILE_Q = {plan['tiler']['q']}\b", module, re.MULTILINE)
-    assert describe(plan_file(shipped_specs()[name])) in module
-    assert (plan["tmem"]["columns_used"] > 0) == (plan["arch"] == "sm_100a")
-
-    listed = resources(module)
-    assert listed["SMEM bytes"].startswith(f"{plan['smem']['bytes']} used")
-    assert all(f"{role['registers']} registers" in listed[f"{role['name']} role"] for role in plan["roles"])
-    assert all(listed[f"{c['name']} channel"].startswith(f"{c['stages']} slot") for c in plan["channels"])
-
+def assert_agrees_and_fits(spec, capsys, tmp_path):
+    assert main(["explain", str(spec), "--json", "--svg", str(tmp_path / "plan.svg")]) == 0
+    forward = json.loads(capsys.readouterr().out)
+    assert (forward["tmem"]["columns_used"] > 0) == (forward["arch"] == "sm_100a")
     picture = ElementTree.parse(tmp_path / "plan.svg").getroot()
     texts = [text.text for text in picture.iter(f"{SVG}text")]
-    assert {role["name"] for role in plan["roles"]} <= set(texts)
-    assert all(any(text.startswith(f"{c['name']}: {c['stages']} slot") for text in texts) for c in plan["channels"])
     for box in picture.find(f"{SVG}g").iter(f"{SVG}rect"):
         assert 0 <= float(box.get("x")) <= float(box.get("x")) + float(box.get("width")) <= 912.2
+
+    for program, plan in zip(programs_in(spec), filter(None, [forward, forward["backward"]]), strict=True):
+        module = module_text(spec, program.direction)
+        assert re.search(rf"^SMEM_BYTES = {plan['smem']['bytes']}$", module, re.MULTILINE)
+        assert re.search(rf"^TILE_Q = {plan['tiler']['q']}\b", module, re.MULTILINE)
+        assert describe(program) in module
+
+        listed = resources(module)
+        assert listed["SMEM bytes"].startswith(f"{plan['smem']['bytes']} used")
+        assert all(f"{role['registers']} registers" in listed[f"{role['name']} role"] for role in plan["roles"])
+        assert all(listed[f"{c['name']} channel"].startswith(f"{c['stages']} slot") for c in plan["channels"])
+
+        assert {role["name"] for role in plan["roles"]} <= set(texts)
+        assert all(any(text.startswith(f"{c['name']}: {c['stages']} slot") for text in texts) for c in plan["channels"])
+
+
+@pytest.mark.parametrize("name", shipped_specs())
+def test_a_shipped_plan_agrees_with_its_module_and_fits_its_picture(name, capsys, tmp_path):
+    assert_agrees_and_fits(shipped_specs()[name], capsys, tmp_path)
+
+
+@pytest.mark.parametrize(("head_dim", "deterministic"), [(64, "when a call asks"), (512, "always")])
+def test_a_backward_follows_its_forward_with_its_own_choices(explain, head_dim, deterministic, capsys, tmp_path):
+    alone, both = (explain("sm_90a", head_dim, more) for more in ("", "backward: true"))
+    assert both.startswith(f"{alone}\n\nAttention backward for sm_90a")
+    choices = both.rpartition("Choices\n")[2].partition("\n\n")[0]
+    assert re.fullmatch(rf" +tile .*\n +deterministic +{deterministic}", choices)
+    assert "Estimate: a backward step is bound by " in both
+    assert_agrees_and_fits(Path("spec.yaml"), capsys, tmp_path)
 
 
 def test_the_picture_draws_tmem_to_scale(explain):
@@ -105,6 +122,18 @@ def test_the_dsls_fragments_have_the_sizes_of_the_plans_regions(explain, arch, h
         assert memory == "rmem" or {region["name"]: region["size"] for region in plan[memory]["regions"]}[name] == size
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "tiler", "registers"),
+    [
+        (128, "{q: 64}", {"S'": 32, "dP'": 32, "dV": 64, "dK": 64, "dQ": 32}),
+        ("{qk: 192, v: 128}", "{kv: 256}", {"S": 128, "dP": 128, "dV": 64, "dK": 96, "dQ": 96}),
+    ],
+)
+def test_the_backwards_fragments(explain, head_dim, tiler, registers):
+    plan = explain("sm_90a", head_dim, f"backward: {{tiler: {tiler}}}", "--json", "--layouts")["backward"]
+    assert {fragment["name"]: fragment["size"] for fragment in plan["layouts"]} == registers
+
+
 def test_layouts_as_text(explain):
     text = explain("sm_100a", 64, PINNED % "", "--layouts")
     assert "P   128 x 128 bf16, 64 TMEM columns at [32, 96)\n        layout   ((128,16),1,8):((131072,1),0,16)" in text
@@ -121,6 +150,31 @@ def test_the_cycles_of_a_step(explain):
     }
     found = explain("sm_90a", 128, choices, "--json")["estimate"]
     assert found == {"cycles": cycles, "bounds": ["tensor cores"], "share_of_peak": 1}
+
+
+def test_the_cycles_of_a_fused_backward_step(explain):
+    tile = 64 * 128 * 2  # bytes of Q, dO, dS, or a team's K or V; dQ is twice that
+    operands = 2 * (2 + 2 + 1 + 1 + 2) * tile  # two teams read both sides of S, dP and dQ, and one of dV and dK
+    cycles = {
+        "tensor cores": 5 * 2 * 64 * 128 * 128 // 4096,
+        "exponentials": 64 * 128 // 16,
+        "SMEM": (operands + (2 + 1 + 2 * 2) * tile) // 128,  # Q, dO and dS are written, and dQ is written and read
+        "L2": (2 + 2) * tile // 64,
+    }
+    assert explain("sm_90a", 128, "backward: {tiler: {q: 64}}", "--json")["backward"]["estimate"]["cycles"] == cycles
+
+
+def test_the_cycles_of_a_stored_backward_step(explain):
+    tile = 128 * 256 * 2  # bytes of Q, dO, P or dS; K and V are twice that
+    loaded = 5 * (1 + 2) * tile
+    cycles = {
+        "tensor cores": 5 * 2 * 128 * 256 * 256 // 4096,
+        "exponentials": 128 * 256 // 16,
+        "SMEM": (loaded + 5 * (1 + 2 * 2) * tile + 2 * 2 * tile) // 128,  # P and dS are written and read
+        "L2": (loaded + 2 * tile) // 64,
+        "DRAM": round((2 + 3) * tile / 14),
+    }
+    assert explain("sm_90a", 256, "backward: {tiler: {kv: 256}}", "--json")["backward"]["estimate"]["cycles"] == cycles
 
 
 @pytest.mark.parametrize(
