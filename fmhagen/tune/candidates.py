@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.check import Values, apply_fix, try_plan
+from fmhagen.codegen.emit.build import module_name
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.families import family_of
 from fmhagen.codegen.model.attention import read_attention
 from fmhagen.codegen.model.plan import Plan
-from fmhagen.codegen.model.program import Program
+from fmhagen.codegen.model.program import Direction, Program
 from fmhagen.codegen.report.estimate import estimate
 from fmhagen.codegen.spec.errors import Fix, Key
 from fmhagen.codegen.spec.schema import Spec
@@ -23,7 +24,6 @@ from fmhagen.runtime.store.target import Target
 class Candidate:
     name: str  # of the spec
     settings: Mapping[Key, object]  # that it adds to the spec
-    values: Values
     program: Program
 
     @property
@@ -35,26 +35,30 @@ class Candidate:
 
     @functools.cached_property
     def target(self) -> Target:
-        return Target(Module.parse(self.name, render(self.program)))
+        return Target(Module.parse(module_name(self.name, self.program.direction), render(self.program)))
 
 
-def candidates(name: str, values: Values) -> Iterator[Candidate]:
+def candidates(name: str, values: Values, direction: Direction = "forward") -> Iterator[Candidate]:
     """The spec as it is, then with one of its open keys set, then two, and so on. The estimate orders each group.
 
     The planner fits the other keys to those that are set, so the first few plans already differ widely.
     """
     spec = Spec.model_validate(values)
-    family = family_of(read_attention(spec), "forward")
+    family = family_of(read_attention(spec), direction)
     knobs = {key: options for key, options in family.knobs.items() if _given(spec, key) is None}
     seen: set[str] = set()
     for count in range(len(knobs) + 1):
         found = []
         for settings in _settings(knobs, count):
-            edited = functools.reduce(apply_fix, (Fix(key[:-1], {key[-1]: v}) for key, v in settings.items()), values)
-            if (program := try_plan(edited)) and repr(program) not in seen:
+            if (program := try_plan(with_settings(values, settings), direction)) and repr(program) not in seen:
                 seen.add(repr(program))
-                found.append(Candidate(name, settings, edited, program))
+                found.append(Candidate(name, settings, program))
         yield from sorted(found, key=lambda candidate: _promise(candidate.plan))
+
+
+def with_settings(values: Values, settings: Mapping[Key, object]) -> Values:
+    """A `backward: true` becomes a section if one of its keys is set."""
+    return functools.reduce(apply_fix, (Fix(key[:-1], {key[-1]: value}) for key, value in settings.items()), values)
 
 
 def _promise(plan: Plan) -> tuple[float, ...]:

@@ -6,7 +6,10 @@ import time
 
 
 class ScriptedTrack:
-    """`script` gives, by KV stage count, a kernel's microseconds or the way in which it fails."""
+    """`script` gives, by KV stage count, a kernel's microseconds or the way in which it fails.
+
+    A backward's key is "backward N", for its own stage count.
+    """
 
     def __init__(self, script, *settings):
         self.script = script
@@ -15,6 +18,8 @@ class ScriptedTrack:
         return "a shape on a\nfake GPU"
 
     def fate(self, target):
+        if steps := re.search(r"^    step .* (\d+) slots$", target.module.text, re.MULTILINE):
+            return self.script.get(f"backward {steps[1]}", 300)
         return self.script.get(int(re.search(r"^KV_STAGES = (\d+)", target.module.text, re.MULTILINE)[1]), 100)
 
     def misses(self, target, every_case):

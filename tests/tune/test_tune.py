@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 
 from fmhagen.cli import main, tune
@@ -12,8 +13,9 @@ from fmhagen.codegen.check import try_plan
 from fmhagen.codegen.emit.build import plan_file
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.store.bundle import Bundle
-from fmhagen.tune import worker
-from fmhagen.tune.candidates import candidates
+from fmhagen.tune import track, worker
+from fmhagen.tune.candidates import candidates, with_settings
+from tests.support.fakes import TorchBackward
 from tests.support.tune_fakes import ScriptedTrack
 
 # Only the stage count is left open.
@@ -25,6 +27,7 @@ tiler: {q: 128, kv: 64}
 operands: {q: smem, p: rmem}
 schedule: {cluster: 1}
 """
+TRAINED = SPEC + "backward: true\n"
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,16 @@ def test_candidates_differ_in_how_and_never_in_what_they_compute(arch):
     assert len({candidate.target.key for candidate in field[:24]}) == 24
 
 
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_the_backwards_candidates_leave_the_forward_and_the_keys_that_are_set(head_dim):
+    values = {"arch": "sm_90a", "dtype": "bf16", "head_dim": head_dim, "backward": {"stages": 2}}
+    field = list(candidates("spec", values, "backward"))
+    assert field[0].program == try_plan(values, "backward")
+    assert len({candidate.target.key for candidate in field}) == len(field) > 1
+    assert {(each.target.module.name, each.plan.channel("step").stages) for each in field} == {("spec_backward", 2)}
+    assert all(try_plan(with_settings(values, each.settings)) == try_plan(values) for each in field)
+
+
 def test_for_decode_taller_tiles_come_last():
     field = itertools.islice(candidates("spec", {"arch": "sm_90a", "dtype": "bf16", "head_dim": 64, "decode": True}), 8)
     assert {candidate.plan.tile_q for candidate in field} == {64}
@@ -90,6 +103,51 @@ def test_the_winner_is_written_as_a_spec_that_builds(scripted, capsys):
 
     assert scripted({3: 99.5}) == 0  # a gain within the noise
     assert yaml.safe_load(Path("spec_tuned.yaml").read_text()) == yaml.safe_load(SPEC)
+
+
+def other_backward():
+    """A plan whose stage count is not that of the planner's own."""
+    given, *others = candidates("spec", yaml.safe_load(TRAINED), "backward")
+    stages = given.plan.channel("step").stages
+    return next(each for each in others if each.plan.channel("step").stages != stages)
+
+
+def test_both_directions_winners_go_into_one_spec(scripted, capsys):
+    Path("spec.yaml").write_text(TRAINED)
+    other = other_backward()
+    assert scripted({2: 80, f"backward {other.plan.channel('step').stages}": 200}, "--limit", "3") == 0
+    assert f"backward winner, which passed verify: {other}, 1.500 times as fast" in capsys.readouterr().out
+    tuned = Path("spec_tuned.yaml")
+    assert tuned.read_text().startswith("# Tuned by fmhagen for a shape on a fake GPU: 80.0 us, backward 200.0 us.\n")
+    assert plan_file(tuned).main.channel("kv").stages == 2
+    assert plan_file(tuned, "backward") == other.program
+
+
+def test_one_direction_alone(scripted, capsys):
+    assert scripted({}, "--direction", "backward") == 1
+    assert "spec.yaml: error: it has no backward to tune" in capsys.readouterr().err
+    Path("spec.yaml").write_text(TRAINED)
+    script = {2: 80, f"backward {other_backward().plan.channel('step').stages}": "is subtly wrong"}
+    assert scripted(script, "--direction", "backward", "--limit", "3") == 0
+    assert "FAILED: wrong result" in capsys.readouterr().out
+    assert yaml.safe_load(Path("spec_tuned.yaml").read_text()) == yaml.safe_load(TRAINED)
+    assert main(["tune", "spec.yaml", "--list", "--direction", "forward"]) == 0
+    assert "backward" not in capsys.readouterr().out
+
+
+def test_the_track_checks_and_times_a_whole_backward(monkeypatch):
+    target = next(candidates("spec", yaml.safe_load(TRAINED), "backward")).target
+    fake = TorchBackward(**target.module.interface.model_dump())
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(track, "suitable_gpus", lambda target: fake.kernel().sm_counts)
+    monkeypatch.setattr(track, "load_target", lambda target, bundle: fake.kernel())
+    monkeypatch.setattr(track, "_verify", lambda kernel, cases: [])
+    monkeypatch.setattr(track.timing, "compare", lambda calls, method: {key: [*call()] for key, call in calls.items()})
+    on_the_cpu = track.Track(target, Path(), seq=70, batch=2, heads=(4, 2))
+    assert on_the_cpu.seconds([target], 1) == [["q", "k", "v"]]
+    assert on_the_cpu.misses(target, every_case=False) == []
+    on_the_cpu.given["lse"] += 0.1
+    assert "d_q has relative error" in on_the_cpu.misses(target, every_case=False)[0]
 
 
 @pytest.mark.parametrize(
