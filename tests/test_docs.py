@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.grid import GRID
 from benchmarks.results import Results
 from fmhagen.codegen.check import plan_document
-from fmhagen.codegen.emit.build import plan_file
+from fmhagen.codegen.emit.build import programs_in
 from fmhagen.codegen.report.estimate import estimate
 from fmhagen.codegen.report.picture import svg
 from fmhagen.codegen.spec.document import parse_document
@@ -40,7 +40,7 @@ def test_every_whole_spec_in_the_manual_plans():
 def test_the_tutorials_error(golden):
     page = DOCS / "tutorial.md"
     with pytest.raises(SpecError) as refused:
-        plan_document(parse_document("".join(yaml_blocks(page)), "specs/local.yaml"))
+        plan_document(parse_document("".join(yaml_blocks(page)[:2]), "specs/local.yaml"))
     golden(page, with_replaced(page, r"specs/local\.yaml:\d[^`]*", f"{refused.value}\n"))
 
 
@@ -89,4 +89,4 @@ def test_the_estimates_error(golden, results):
 
 
 def test_the_picture(golden):
-    golden(DOCS / "plan.svg", svg(plan_file(ROOT / "specs" / "hd128_causal_sm100.yaml"), "hd128_causal_sm100"))
+    golden(DOCS / "plan.svg", svg(programs_in(ROOT / "specs" / "hd128_causal_sm100.yaml"), "hd128_causal_sm100"))
