@@ -86,6 +86,10 @@ def test_each_study_has_specs_that_build_different_kernels(tmp_path):
         assert first != second
 
 
+def test_a_study_alone_finds_the_specs_that_were_prepared_for_all(tmp_path):
+    assert measure.spec_paths([], STUDIES, tmp_path).items() <= measure.spec_paths(ROWS, STUDIES, tmp_path).items()
+
+
 @pytest.mark.parametrize("option", ["--heads=3/2", "--heads=8/", "--seq=0", "--batch=two"])
 def test_bench_refuses_a_bad_shape(option):
     with pytest.raises(SystemExit, match="2"):
