@@ -47,6 +47,20 @@ def accepted_specs(arch: str, seed: int = 0) -> Iterator[Values]:
             layout = next(wanted)
 
 
+def backward_specs(seed: int = 0) -> Iterator[Values]:
+    """Those of sm_90a that are also accepted with a backward module."""
+    rng = random.Random(f"backward {seed}")
+    for values in accepted_specs("sm_90a", seed):
+        tiler = {"q": rng.choice([None, None, 64, 128]), "kv": rng.choice([None, None, 128, 256])}
+        asked = {"deterministic": rng.choice([None, None, True]), "tiler": tiler, "stages": rng.choice([None, 2, 3])}
+        values = values | {"backward": _without_gaps(asked) or True}
+        try:
+            make_program(Spec.model_validate(values), "backward")
+        except Refusal:
+            continue
+        yield values
+
+
 def _layout_of(plan: Sm100Plan) -> tuple[int, int, str]:
     return plan.teams, plan.channel("s").stages, "inside s" if plan.p_in_s else plan.p_source
 
@@ -122,10 +136,13 @@ def _without_gaps(values: Any) -> Any:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
+    kind.add_argument("--backward", action="store_true", help="sm_90a specs that have a backward module")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for number, spec in enumerate(itertools.islice(accepted_specs(arguments.arch, arguments.seed), arguments.count)):
+    specs = backward_specs(arguments.seed) if arguments.backward else accepted_specs(arguments.arch, arguments.seed)
+    for number, spec in enumerate(itertools.islice(specs, arguments.count)):
         (arguments.folder / f"random_{number:02}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))

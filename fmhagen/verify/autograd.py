@@ -14,7 +14,7 @@ from fmhagen.verify.inputs import Inputs, integers
 
 BLOCK_ELEMENTS = 2**23  # autograd keeps a dozen tensors of this size
 
-# The slope of a saturated tanh is itself a difference that cancels, and fp32 gets it to about 2^-22.
+# A logit's slope may itself be a difference that cancels, as a saturated tanh's is. fp32 gets it to about 2^-22.
 _LEAST_SLOPE = 2.0**-12
 
 Gradients = dict[str, Tensor]
@@ -141,8 +141,9 @@ def _add_terms(terms: Terms, block: _Block, d_out: Tensor, d_lse: Tensor | None,
         names = [name for name in block.leaves if name not in (*"qkv", "sinks")]
         sources, ones = [block.scores, *(block.leaves[name] for name in names)], torch.ones_like(block.logits)
         slopes = torch.autograd.grad(block.logits, sources, ones, retain_graph=True, materialize_grads=True)
-        of_score *= (slopes[0].abs().where(block.seen, 0) + _LEAST_SLOPE).square()
-        for name, slope in zip(names, slopes[1:], strict=True):
+        by_score, *by_parameter = (slope.abs().where(block.seen, 0) + _LEAST_SLOPE for slope in slopes)
+        of_score *= by_score.square()
+        for name, slope in zip(names, by_parameter, strict=True):
             by_row = (of_key * slope.square()).sum(3) + of_row[..., 0] * (weights * slope).sum(3).square()
             squares[name] += by_row.sum((0, 2)).unsqueeze(1)
     if "sinks" in squares:

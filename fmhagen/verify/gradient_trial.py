@@ -62,7 +62,8 @@ class GradientTrial(Trial):
         """Fills in the RESULTS among the arguments. An `upstream` that is given decides whether d_lse is one."""
         scale = float(torch.tensor(self.interface.head_dim_qk**-0.5 if scale is None else scale, dtype=torch.float32))
         if upstream is None:
-            upstream = Upstream(*self.upstream(inputs)[: 1 + ("d_lse" in arguments)])
+            drawn = self.upstream(inputs)
+            upstream = drawn if "d_lse" in arguments else Upstream(drawn.d_out)
         out, lse = self._results(inputs, scale)
         expected, upstream = self._within_reach(inputs, upstream, scale, lse)
 
@@ -113,7 +114,8 @@ class GradientTrial(Trial):
     def _results(self, inputs: Inputs, scale: float) -> tuple[Tensor, Tensor]:
         """The normalized output and the LSE, as a kernel lays them out."""
         if self.forward is None:
-            return reference.attention(inputs, self.interface, scale)
+            out, lse = reference.attention(inputs, self.interface, scale)
+            return out, lse.where(~self._is_coarse(lse), lse + lse.abs() * 2.0**-20)  # so that no weight overflows
         interface = self.forward.interface
         passed = keywords(lay_out(inputs, interface), interface)
         result = self.forward(**passed, scale=scale, return_lse=interface.normalized)
@@ -127,14 +129,16 @@ class GradientTrial(Trial):
     ) -> tuple[dict[str, Gradient], Upstream]:
         """Changes `upstream` where no backward that is given an fp32 LSE, and returns 16 bits, could be right.
 
-        Where one step of a row's LSE is more than the limit, only a weight of 0 or 1 can be rebuilt from it, so other
+        From a coarse LSE only weights of 0 and 1 can be rebuilt, and only by rounding as the forward kernel did. Other
         such rows get no gradient. Gradients that would overflow are scaled down, as a loss scaler does.
         """
         expected, peak = expected_gradients(inputs, upstream, self.interface, scale)
         dtype = inputs.q.dtype
         lse = unpacked(lse.mT, inputs.row_counts) if self.interface.varlen else lse.mT
-        finest = 2.0 ** math.ceil(math.log2(RELATIVE_L2[dtype] / torch.finfo(torch.float32).eps))
-        lost = lse.isfinite() & (lse.abs() >= finest) & (peak < 1 - 2.0**-24)
+        if self.forward:
+            lost = self._is_coarse(lse) & (peak < 1 - 2.0**-24)
+        else:  # plain PyTorch gets a row of few weights exactly, which makes the limit on the largest error tighter
+            lost = self._is_coarse(lse.where(peak < 1 / 4, 8 * lse))
         excess = max(expected[name].extent for name in "qkv") * HEADROOM / torch.finfo(dtype).max
         if excess <= 1 and not lost.any():
             return expected, upstream
@@ -142,6 +146,11 @@ class GradientTrial(Trial):
         d_out, d_lse = upstream
         upstream = Upstream((d_out * factor.unsqueeze(3)).to(dtype), None if d_lse is None else d_lse * factor)
         return expected_gradients(inputs, upstream, self.interface, scale)[0], upstream
+
+    def _is_coarse(self, lse: Tensor) -> Tensor:
+        """Where one step of it in fp32 changes a weight by more than the limit."""
+        steps = RELATIVE_L2[self.out_dtype] / torch.finfo(torch.float32).eps
+        return lse.isfinite() & (lse.abs() >= 2.0 ** math.ceil(math.log2(steps)))
 
     def _as_argument(self, gradient: Gradient, name: str, inputs: Inputs, arguments: Arguments) -> Gradient:
         if self.declared.arguments[name].packed:

@@ -8,8 +8,9 @@ import torch
 
 import fmhagen
 from fmhagen.cli import main
-from fmhagen.loading.sources import module_of, shipped_specs
-from fmhagen.runtime.loader import open_library
+from fmhagen.loading.sources import module_of, shipped_specs, targets_of
+from fmhagen.runtime.loader import load_target, open_library
+from fmhagen.verify.gradient_trial import GradientTrial
 from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.judge import Expected
 from tests.support import programs, sweep
@@ -40,6 +41,43 @@ def test_shipped_kernel_passes_verify(name, arch):
 @pytest.mark.parametrize("name", sweep.specs())
 def test_sweep_kernel_passes_verify(name, arch, tmp_path):
     assert verify(str(sweep.write(name, tmp_path)), arch) == 0
+
+
+@pytest.mark.parametrize("name", sweep.backward_specs())
+def test_backward_sweep_kernel_passes_verify(name, arch, tmp_path):
+    assert verify(str(sweep.write(name, tmp_path)), arch) == 0
+
+
+@pytest.fixture(params=["sweep_gradients_05", "sweep_gradients_12"], ids=["fused", "stored"])
+def gradient_trial(request, arch, tmp_path):
+    """For sizes that take too much memory to be cases of `verify`."""
+    if arch != "sm_90a":
+        pytest.skip("only Hopper has a backward")
+    forward, backward = (load_target(target) for target in targets_of([str(sweep.write(request.param, tmp_path))]))
+    yield (trial := GradientTrial(backward, forward))
+    trial.close()
+
+
+def test_gradients_whose_offsets_pass_2_to_the_31(gradient_trial):
+    """Every sequence is a view of the same one, so only the gradients and the scratch take memory: about 25 GB."""
+    trial = gradient_trial
+    inputs = trial.inputs(128, 128, heads=(2, 2))
+    arguments = trial.lay_out(inputs, spare=0)
+    expected = trial.pose(inputs, arguments)
+    batch = 2**31 // inputs.q.numel() + 3
+    many = {name: t if name == "sinks" else t.expand(batch, *t.shape[1:]) for name, t in arguments.items()}
+    found = trial.gradients(many, deterministic=False)
+    for name in "qkv":
+        assert found[name].amax().isfinite()
+        for index in (0, batch // 2 + 1, batch - 1):
+            assert expected[name].judge(f"d_{name}", found[name][index, None])[1] is None
+    assert trial.guards_hold()
+
+
+def test_gradients_of_rows_that_see_more_keys_than_a_chunk_holds(gradient_trial):
+    trial = gradient_trial
+    trial.check(trial.inputs(3, 2**19 + 2**8 + 77, heads=(2, 1)))
+    assert trial.misses == []
 
 
 def test_compiler_canary(arch, tmp_path):

@@ -1,12 +1,13 @@
 """Seeded specs in which every value of each feature meets every value of every other, on both architectures.
 
-`python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others.
+`python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
+the sweep of specs that have a backward module, which only Hopper has.
 """
 
+import argparse
 import functools
 import itertools
 import random
-import sys
 from pathlib import Path
 
 import yaml
@@ -25,6 +26,24 @@ FEATURES = {
     "result": ("lse", "no lse", "partial"),
     "v_is_k": (False, True),
 }
+BACKWARD_FEATURES = {
+    "head_dim": ("up to 64", "up to 128", "up to 256", "wider"),
+    "mask": FEATURES["mask"],
+    **{name: FEATURES[name] for name in ("dtype", "sink", "softcap", "v_is_k")},
+    "score": ("none", "plain", "parameters"),
+    "layout": tuple(itertools.product(FEATURES["batch"], ("dense", "padded"))),  # of the batch and of the cache
+    "result": ("lse", "partial"),
+    "deterministic": (False, True),
+    "widths": ("equal", "unequal"),
+    "align": ("bottom_right", "top_left"),
+}
+# The specs of a kind take these in turn. Of two widths, V has the larger unless it is K.
+HEAD_DIMS = {
+    "up to 64": {"equal": (64, 40, 64), "unequal": ((64, 32), (56, 24), (64, 32))},
+    "up to 128": {"equal": (128, 72, 104), "unequal": ((128, 80), (96, 64), (128, 64))},
+    "up to 256": {"equal": (256, 136, 200), "unequal": ((192, 128), (256, 72), (160, 96))},
+    "wider": {"equal": (512,) * 3, "unequal": ((576, 512),) * 3},
+}
 MASKS = {"window": {"left": 200, "right": 0}, "band": {"left": 1, "right": 70, "align": "top_left"}}
 # Between them these use every variable, operator and function of the grammar.
 SCORES = (
@@ -32,36 +51,60 @@ SCORES = (
     "max(score, -2) * (1 + a) - log(1 + abs(q_pos - k_pos)) / sqrt(1 + head)",
     "min(score, 50) + a * tanh((k_pos - q_pos) / 64) + exp(-b * k_pos)",
 )
+PLAIN_SCORES = (
+    "score * (1 + head / 64) - abs(q_pos - k_pos) / 64",
+    "4 * tanh(score / 4) + sqrt(1 + score * score) / 4",
+)
 
 
 def pairs_in(choices):
     return {pair for choice in choices for pair in itertools.combinations(choice.items(), 2)}
 
 
-def all_pairs():
-    features = itertools.combinations(FEATURES.items(), 2)
-    return {((a, x), (b, y)) for (a, xs), (b, ys) in features for x in xs for y in ys}
+def all_pairs(features=FEATURES):
+    both = itertools.combinations(features.items(), 2)
+    return {((a, x), (b, y)) for (a, xs), (b, ys) in both for x in xs for y in ys}
 
 
 @functools.cache
 def choices(arch):
+    return _covering(FEATURES, all_pairs(), arch)
+
+
+@functools.cache
+def backward_choices():
+    return _covering(BACKWARD_FEATURES, backward_pairs(), 7, _possible)  # a seed that gets there soon
+
+
+def backward_pairs():
+    return {pair for pair in all_pairs(BACKWARD_FEATURES) if (pair[0], pair[1][0]) != (("mask", "none"), "align")}
+
+
+def _possible(choice):
+    """With no mask there is nothing to align, and 576/512 needs V to be K."""
+    latent = (choice["head_dim"], choice["widths"]) == ("wider", "unequal")
+    kept = {name: value for name, value in choice.items() if (name, choice["mask"]) != ("align", "none")}
+    return kept | {"v_is_k": choice["v_is_k"] or latent}
+
+
+def _covering(features, wanted, seed, possible=dict):
     """One spec for each head dim and mask, which is the fewest that can do. Hill climbing picks the other values."""
-    seeded, wanted = random.Random(arch), all_pairs()
-    free = list(FEATURES)[2:]
+    seeded = random.Random(seed)
+    free = list(features)[2:]
     rows = [
-        {"head_dim": head_dim, "mask": mask} | {name: seeded.choice(FEATURES[name]) for name in free}
-        for head_dim, mask in itertools.product(FEATURES["head_dim"], FEATURES["mask"])
+        {"head_dim": head_dim, "mask": mask} | {name: seeded.choice(features[name]) for name in free}
+        for head_dim, mask in itertools.product(features["head_dim"], features["mask"])
     ]
-    missing = len(wanted - pairs_in(rows))
+    missing = len(wanted - pairs_in(map(possible, rows)))
     while missing:
         row, name = seeded.choice(rows), seeded.choice(free)
-        before, row[name] = row[name], seeded.choice(FEATURES[name])
-        now = len(wanted - pairs_in(rows))
+        before, row[name] = row[name], seeded.choice(features[name])
+        now = len(wanted - pairs_in(map(possible, rows)))
         if now > missing and seeded.random() > 0.01:  # a rare step down leads out of a dead end
             row[name] = before
         else:
             missing = now
-    return rows
+    return list(map(possible, rows))
 
 
 def spec(arch, choice, index):
@@ -83,6 +126,28 @@ def spec(arch, choice, index):
     }
 
 
+def backward_spec(choice, index):
+    batch, cache = choice["layout"]
+    others = {"batch": batch, "cache": cache, "decode": False, "score": choice["score"] == "parameters"}
+    values = spec("sm_90a", choice | others, index)
+    if choice["score"] == "plain":
+        values["softmax"]["score"] = PLAIN_SCORES[index % 2]
+    kinds = [(each["head_dim"], each["widths"]) for each in backward_choices()]
+    dims = HEAD_DIMS[choice["head_dim"]][choice["widths"]][kinds[:index].count(kinds[index])]
+    if choice["widths"] == "unequal":
+        dims = dict(zip(("qk", "v"), dims if choice["v_is_k"] else dims[::-1], strict=True))
+    if choice["mask"] != "none":
+        values["mask"] = MASKS.get(choice["mask"], {"right": 0}) | {"align": choice["align"]}
+    return values | {"head_dim": dims, "backward": {"deterministic": True} if choice["deterministic"] else True}
+
+
+def backward_specs():
+    return {
+        f"sweep_gradients_{index:02}": yaml.safe_dump(backward_spec(choice, index), sort_keys=False)
+        for index, choice in enumerate(backward_choices())
+    }
+
+
 def specs():
     """Each spec's text, by name."""
     return {
@@ -94,11 +159,15 @@ def specs():
 
 def write(name, folder):
     path = folder / f"{name}.yaml"
-    path.write_text(specs()[name])
+    path.write_text((backward_specs if "gradients" in name else specs)()[name])
     return path
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    for name in specs():
-        write(name, Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--backward", action="store_true")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in backward_specs() if arguments.backward else specs():
+        write(name, arguments.folder)

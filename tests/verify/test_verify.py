@@ -29,6 +29,7 @@ from tests.support.fakes import (
     interface,
     taking,
 )
+from tests.verify.quick import finds
 
 WINDOW = Mask(left=1, right=0, align="top_left")
 
@@ -43,11 +44,24 @@ RIGHT = {
 }
 
 
+# Each of these runs on one kernel only.
+SLOW = {
+    "large_extents": "V is K",
+    "random_shapes": "causal",
+    "grouped_heads": "causal",
+    "ragged": "padded ALiBi",
+    "lengths": "varlen partial",
+    "few_queries": "paged decode",
+}
+
+
+def cases_of(name):
+    return {case for case in cases_for(interface(**RIGHT[name])) if SLOW.get(case, name) == name}
+
+
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_attention_passes_every_case(name):
-    kernel = TorchAttention(**RIGHT[name]).kernel()
-    slow = set() if name == "causal" else {"large_extents", "random_shapes"}
-    outcomes = list(verify(kernel, CASES.keys() - slow))
+    outcomes = list(verify(TorchAttention(**RIGHT[name]).kernel(), cases_of(name)))
     assert [f"{outcome.case}: {miss}" for outcome in outcomes for miss in outcome.misses] == []
     assert all(outcome.checks for outcome in outcomes)
 
@@ -57,7 +71,7 @@ def test_a_one_hot_v_may_be_wider_than_k():
 
 
 def test_every_case_is_passed_by_some_right_attention():
-    assert {case for changes in RIGHT.values() for case in cases_for(interface(**changes))} == set(CASES)
+    assert {case for name in RIGHT for case in cases_of(name)} == set(CASES)
 
 
 class SlightlyScaled(TorchAttention):
@@ -291,12 +305,16 @@ class Crashes(TorchAttention):
         (SharesTheFirstLength(**taking(*PADDED)), "lengths", "[0, 200, 130, 0]"),
         (DependsOnTheBatch(**taking(decode=True)), "batch_independence", "other bits alone"),
         (OverrunsAWorkspace(**taking(decode=True)), "split_counts", "outside the results"),
-        (Crashes(), "whole_tiles", "warp 3 is stuck"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_case_catches_its_fault(wrong, case, miss):
-    assert miss in "\n".join(run_case(wrong.kernel(), case).misses)
+    assert finds(miss, case, wrong.kernel())
+
+
+def test_an_error_is_a_miss_and_the_other_cases_run():
+    first, second = verify(Crashes().kernel(), ["whole_tiles", "wrong_tensors"])
+    assert "warp 3 is stuck" in first.misses[0] and second.misses == ()
 
 
 def test_a_needless_copy_is_a_miss(monkeypatch):
@@ -320,9 +338,9 @@ def test_a_fault_under_one_schedule_is_laid_to_it():
         def normalize(self, out, row_sum):
             return super().normalize(out, row_sum) + schedule.current.get().late_mma
 
-    outcomes = verify(Races().kernel(), ["ragged"], [Schedule("late", late_mma=True), Schedule("held")])
+    outcomes = verify(Races().kernel(), ["whole_tiles"], [Schedule("late", late_mma=True), Schedule("held")])
     verdicts = [(outcome.case, not outcome.misses) for outcome in outcomes]
-    assert verdicts == [("ragged", True), ("ragged, late", False), ("ragged, held", True)]
+    assert verdicts == [("whole_tiles", True), ("whole_tiles, late", False), ("whole_tiles, held", True)]
 
 
 @pytest.mark.parametrize("mask", [Mask(), CAUSAL, Mask(left=3, right=2), Mask(left=0, right=0, align="top_left")])

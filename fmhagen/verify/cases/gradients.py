@@ -70,9 +70,9 @@ def wrong_offsets(trial: GradientTrial) -> None:
         _tokens_of_no_sequence(trial, before, after)
 
     # Such sequences overlap, and have more tiles than their tokens could fill. Only the guards can be checked.
-    for given, (ctas, deterministic) in product(
-        [[0, 290, 5, INT_MAX, -9, 300, 0], [0, 1200] * 12 + [0]], product((None, 2), trial.modes)
-    ):
+    repeats = trial.size(12, 3)
+    falling = [[0, 290, 5, INT_MAX, -9, 300, 0], [0, 100 * repeats] * repeats + [0]]
+    for given, ctas, deterministic in product(falling, (None, 2), trial.modes):
         inputs = trial.inputs(50, 50, batch=len(given) - 1, heads=(4, 2))
         arguments = trial.lay_out(inputs, trial.among_nan)
         trial.call(arguments | offsets(trial, given), ctas, deterministic=deterministic)
