@@ -12,13 +12,13 @@ def block_of(scratch: cute.Tensor, index: Int32) -> cute.Pointer:
     return cute.make_ptr(scratch.element_type, start.toint(), scratch.memspace, assumed_align=16)
 
 
-def expect_bytes(channel: Channel, use: Uint32, count: int) -> None:
+def expect_bytes(channel: Channel, use: Uint32, count: Int32) -> None:
     channel.wait_empty(use)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(channel.full(use), count)
 
 
-def load_bytes(target: cute.Pointer, source: cute.Pointer, count: int, barrier: cute.Pointer) -> None:
+def load_bytes(target: cute.Pointer, source: cute.Pointer, count: Int32, barrier: cute.Pointer) -> None:
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
     with cute.arch.elect_one():
         cute.arch.inline_ptx(copy, read_only_args=[target.toint(), source.toint(), Int32(count), barrier.toint()])

@@ -1,15 +1,13 @@
-"""Gradients on their way out of a warp's accumulator: to another job in fp32, or to their tensor.
+"""Sums in fp32 that pass from job to job, and the clearing of what no job writes.
 
-Between jobs they lie as the warp holds them: for every 8 columns, the four values of one lane after another.
+An accumulator's sums lie as the warp holds them: for every 8 columns, the four values of one lane after another.
 """
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32
 
 from ..common.rows import aligned_piece
-from ..sm90.output import store_row
-from ..sm90.softmax import quad_lane
 
 
 def columns_in(values: cute.Tensor, first: int, count: int) -> cute.Tensor:
@@ -17,28 +15,19 @@ def columns_in(values: cute.Tensor, first: int, count: int) -> cute.Tensor:
     return cute.make_tensor(values.iterator + first // 2, count // 2)
 
 
-def lane_values(sums: cute.Pointer, column: Int32, lane: Int32) -> cute.Tensor:
-    return aligned_piece(cute.make_tensor(sums, 1), 16 * column + 4 * lane, 4)
+def lane_values(sums: cute.Pointer, column: int) -> cute.Tensor:
+    return aligned_piece(cute.make_tensor(sums, 1), 16 * column + 4 * cute.arch.lane_idx(), 4)
 
 
 def leave_sums(values: cute.Tensor, sums: cute.Pointer) -> None:
     for column in range(0, 2 * cute.size(values), 8):
-        lane_values(sums, column, cute.arch.lane_idx()).store(columns_in(values, column, 8).load())
+        lane_values(sums, column).store(columns_in(values, column, 8).load())
 
 
 def take_sums(values: cute.Tensor, sums: cute.Pointer) -> None:
     for column in range(0, 2 * cute.size(values), 8):
         own = columns_in(values, column, 8)
-        own.store(own.load() + lane_values(sums, column, cute.arch.lane_idx()).load())
-
-
-def store_slice(values: cute.Tensor, factor: Float32, target: cute.Tensor, column: Int32, exists: Boolean) -> None:
-    """Writes a `row_of` an accumulator into a row from `column` on, as far as that reaches."""
-    for first in range(0, 4 * cute.size(values), 32):
-        groups = min(4, cute.size(values) // 2 - first // 8)
-        piece = cute.make_tensor(values.iterator + first // 2, cute.make_layout((2, groups), stride=(1, 4)))
-        inside = column + first + 8 * quad_lane() < cute.size(target)
-        store_row(piece, factor, cute.domain_offset(column + first, target), exists & inside)
+        own.store(own.load() + lane_values(sums, column).load())
 
 
 @cute.jit

@@ -34,12 +34,17 @@ class RowFacts(NamedTuple):
         return cute.make_tensor(cute.recast_ptr(self.words + 2 * TILE_Q, dtype=Int32), 3)
 
 
+def word_of(row: Int32) -> Int32:
+    """Where a row's LSE or delta is. Of every 16, the four that a thread takes `by_column` are side by side."""
+    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2
+
+
 def by_column(values: cute.Tensor) -> cute.TensorSSA:
     """One value for each column of an accumulator, as a `row_of` it has them."""
-    own = cute.make_rmem_tensor((2, cute.size(values) // 8), Float32)
+    own = cute.make_rmem_tensor((4, cute.size(values) // 16), Float32)
     for group in range(own.shape[1]):
-        own[None, group].store(aligned_piece(values, 8 * group + 2 * quad_lane(), 2).load())
-    return own.load()
+        own[None, group].store(aligned_piece(values, 16 * group + 4 * quad_lane(), 4).load())
+    return cute.make_tensor(own.iterator, (2, cute.size(own) // 2)).load()
 
 
 def rounded_as_lse(products: cute.TensorSSA, factor: Float32) -> cute.TensorSSA:

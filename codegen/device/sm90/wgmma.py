@@ -95,6 +95,11 @@ def update_in_place(values: cute.Tensor, ptx: str, inputs: list[Int32 | Int64]) 
         values[i] = Float32(llvm.extractvalue(Float32.mlir_type, result, [i]))
 
 
+def pin(values: cute.Tensor) -> None:
+    """Keeps the compiler from computing them any later than here."""
+    update_in_place(values, "", [])
+
+
 def scalars(tensor: cute.Tensor) -> list[cutlass.Numeric]:
     return [tensor[i] for i in range(cute.size(tensor))]
 

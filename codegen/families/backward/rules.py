@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...model.allocator import MemoryMap, Request, place, round_up
 from ...model.arguments import Argument, Dims
 from ...model.attention import Attention
-from ...model.hardware import SMEM, WARPGROUP_WARPS
+from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Kernel
 from ...model.warps import Channel, barrier_requests
 from ..hopper.rules import HopperPlan
@@ -15,8 +15,9 @@ TEAMS = 2
 TEAM_WARPS = TEAMS * WARPGROUP_WARPS
 KEY_TILE = 128  # keys whose dK and dV a CTA sums at a time: 64 a team
 FUSED_HEAD_DIM = 128  # the most at which a team's registers hold both dK and dV
-JOB_STAGES = 2
-JOB_WORDS = 32  # a lane writes one
+JOB_STAGES = 4
+JOB_WORDS = 32
+PIECE_BYTES = 16 * 64 * 2  # a warp has two, through which its results leave
 
 Sizes = Mapping[str, str]
 """The extents of scratch, as arithmetic over the inputs' dimensions, `sm_count` and earlier ones."""
@@ -26,6 +27,7 @@ Sizes = Mapping[str, str]
 class BackwardPlan(HopperPlan):
     deterministic: bool  # always, and not only when a call asks
     sizes: tuple[tuple[str, str], ...]
+    visits_unseeing_rows: bool  # whether a Q tile that sees no key has a job all the same
     q_source: str = "smem"
     rescale_threshold: float = 0.0
 
@@ -77,6 +79,6 @@ def with_small_kernels(plan: BackwardPlan, share_rows: str) -> tuple[Kernel, ...
 
 def lay_out(channels: Sequence[Channel], buffers: Mapping[str, tuple[int, int, int]]) -> MemoryMap:
     """`buffers` are bytes, stages and alignment by name. The map may not fit."""
-    buffers = {"job": (4 * JOB_WORDS, JOB_STAGES, 16), **buffers}
+    buffers = {"job": (4 * JOB_WORDS, JOB_STAGES, 16), **buffers, "piece": (PIECE_BYTES, 2 * TEAM_WARPS, SWIZZLE_ALIGN)}
     requests = (Request(name, size, ("backward",), stages, align) for name, (size, stages, align) in buffers.items())
     return place(SMEM, [*barrier_requests(channels), *requests])

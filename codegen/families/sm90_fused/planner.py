@@ -18,8 +18,7 @@ MOST_STAGES = 4
 JOBS_AN_SM = 3  # with fewer, the query heads of a group are divided among several jobs
 SPARE_REGISTERS, TEAM_REGISTERS = 24, 240  # with 232, ptxas has to serialize the wgmmas at head_dim 128
 
-LOAD = Role("load", 0, 1, SPARE_REGISTERS, "draws the jobs, and loads with TMA")
-FINISH = Role("finish", 1, 1, SPARE_REGISTERS, "rounds the tiles of dQ whose sums are complete")
+LOAD = Role("load", 0, 2, SPARE_REGISTERS, "draws the jobs, and loads with TMA, by one warp")
 ADD = Role("add", 2, TEAMS, SPARE_REGISTERS, "adds each step's dQ to the sums, a warp for each team")
 DERIVE = Role("derive", 4, TEAM_WARPS, TEAM_REGISTERS, "S, dP, dV, dK and dQ, 64 keys a team")
 
@@ -27,6 +26,7 @@ DERIVE = Role("derive", 4, TEAM_WARPS, TEAM_REGISTERS, "S, dP, dV, dK and dQ, 64
 @dataclass(frozen=True, kw_only=True)
 class FusedPlan(BackwardPlan):
     p_source: str = "rmem"
+    visits_unseeing_rows: bool = False
     jobs_an_sm: int = JOBS_AN_SM
 
     @property
@@ -47,7 +47,7 @@ def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
         tile_q=tile_q,
         tile_kv=KEY_TILE,
         tile_v=attention.head_dim_v,
-        roles=(LOAD, FINISH, ADD, DERIVE),
+        roles=(LOAD, ADD, DERIVE),
         channels=_channels(stages),
         smem=_smem(attention, tile_q, stages),
         sizes=tuple(_sizes(attention, tile_q).items()),
@@ -72,6 +72,7 @@ def _channels(stages: int) -> tuple[Channel, ...]:
         Channel("step", stages, Party(LOAD, "role", times=3), Party(DERIVE, "warp")),
         Channel("ds", 2, Party(DERIVE, "warp"), Party(DERIVE, "warp")),
         Channel("dq", TEAMS, Party(DERIVE, "warp", teams=TEAMS), Party(ADD, "warp", teams=TEAMS)),
+        Channel("sums", TEAMS, Party(ADD, "warp", teams=TEAMS), Party(DERIVE, "warp", teams=TEAMS)),
     )
 
 
@@ -95,5 +96,5 @@ def _sizes(attention: Attention, tile_q: int) -> Sizes:
         **rules.tile_counts(attention, tile_q),
         "pieces": f"tokens_q // {rows} + batch" if attention.varlen else f"batch * ceil_div(seq_q, {rows})",
         "shared_tiles": f"min(k_tiles * heads_kv, {JOBS_AN_SM} * sm_count * min(heads_q - heads_kv, 1) + 1)",
-        "counters": f"2 + {TEAMS} * heads_q * q_tiles + {TEAM_WARPS} * shared_tiles",
+        "counters": f"1 + {TEAMS} * heads_q * q_tiles + {TEAM_WARPS} * shared_tiles",
     }

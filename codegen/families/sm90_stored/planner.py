@@ -27,6 +27,7 @@ MULTIPLY = Role("multiply", 4, TEAM_WARPS, 232, "P and dS, or dQ, dK or dV, 64 r
 @dataclass(frozen=True, kw_only=True)
 class StoredPlan(BackwardPlan):
     p_source: str = "smem"
+    visits_unseeing_rows: bool = True
     chunk_strips: int = CHUNK_STRIPS
     most_runs: int = MOST_RUNS
 
@@ -101,7 +102,6 @@ def _channels(stages: int) -> tuple[Channel, ...]:
 def _smem(attention: Attention, tile_kv: int, stages: int) -> MemoryMap:
     row = STEP_DEPTH * attention.element.bytes
     buffers = {
-        "piece": (16 * row, 2 * TEAM_WARPS, SWIZZLE_ALIGN),
         "a": (STRIP_ROWS * row, stages, SWIZZLE_ALIGN),
         "b": (max(tile_kv, _slice(attention.head_dim_qk), _slice(attention.head_dim_v)) * row, stages, SWIZZLE_ALIGN),
     }
