@@ -1,4 +1,4 @@
-"""Hopper at head_dim 512: one warpgroup computes P for 64 rows, and two others hold half of O's columns each."""
+"""Hopper past head_dim 256: one warpgroup computes P for 64 rows, and two others hold half of O's columns each."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..hopper.rules import TEAM_ROWS, HopperPlan, cluster_size, refuse_blackwell_keys
 
-HEAD_DIM_V = 512
+PADDED_V = 512  # narrower heads are padded with zeros in SMEM, and take as long
+MLA_QK = 576
 TILE_KV = 64  # Q passes through K's ring, so the two tiles have one shape
 P_STAGES = 2
 Q_HELD = 384  # columns of Q in registers: with S, all that the score role's budget holds
@@ -24,6 +25,10 @@ OUTPUT = Role("output", SCORE.end_warp, 2 * WARPGROUP_WARPS, 160, "P V and the s
 @dataclass(frozen=True, kw_only=True)
 class Sm90WidePlan(HopperPlan):
     q_held: int
+
+    @property
+    def padded_qk(self) -> int:
+        return _padded_qk(self.attention)
 
     @property
     def holds_p_back(self) -> bool:
@@ -42,7 +47,7 @@ def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
         attention=attention,
         tile_q=TEAM_ROWS,
         tile_kv=TILE_KV,
-        tile_v=HEAD_DIM_V,
+        tile_v=PADDED_V,
         q_source="rmem",
         p_source="smem",
         rescale_threshold=rescale_threshold(spec),
@@ -54,13 +59,16 @@ def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
     )
 
 
+def _padded_qk(attention: Attention) -> int:
+    return MLA_QK if attention.head_dim_qk > PADDED_V else PADDED_V
+
+
 def _check_fixed_choices(spec: Spec, attention: Attention) -> None:
-    dims = attention.head_dim_qk, attention.head_dim_v
-    if dims == (576, HEAD_DIM_V) and not attention.v_is_k:
-        message = "head_dim 576/512 fits in SMEM only where V is K"
+    if attention.head_dim_qk > MLA_QK or attention.head_dim_v > PADDED_V:
+        raise Refusal(("head_dim",), "sm_90a goes up to head_dim 512, and to {qk: 576, v: 512} where V is K")
+    if attention.head_dim_qk > PADDED_V and not attention.v_is_k:
+        message = f"head_dim {attention.head_dim_qk}/{attention.head_dim_v} fits in SMEM only where V is K"
         raise Refusal(("head_dim",), message, fixes=[Fix(("operands",), {"v": "k"})])
-    if dims not in ((512, HEAD_DIM_V), (576, HEAD_DIM_V)):
-        raise Refusal(("head_dim",), "past 256, sm_90a has head_dim 512 and {qk: 576, v: 512}")
     where = "at this head_dim"
     choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS], where)
     choose(("tiler", "kv"), spec.tiler.kv, [TILE_KV], where)
@@ -79,12 +87,12 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
 
 def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
     key, column = ("smem", "kv"), TEAM_ROWS * attention.element.bytes
-    tile = column * attention.head_dim_qk
+    tile = column * _padded_qk(attention)
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [
         Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
         *barrier_requests(_channels(attention, stages, cluster)),
-        Request("q", column * (attention.head_dim_qk - Q_HELD), key, align=SWIZZLE_ALIGN),
+        Request("q", column * (_padded_qk(attention) - Q_HELD), key, align=SWIZZLE_ALIGN),
         Request("p", column * TILE_KV, key, P_STAGES, SWIZZLE_ALIGN),
         *(Request(name, size, key, stages, SWIZZLE_ALIGN) for name, size in rings.items()),
     ]
