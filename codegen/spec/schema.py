@@ -181,7 +181,8 @@ class BackwardTiler(Section):
 
 class Backward(Section):
     deterministic: bool | None = key(
-        None, "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does."
+        None,
+        "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does.",
     )
     tiler: BackwardTiler = key(BackwardTiler(), "The sizes of its tiles.")
     stages: Size | None = key(None, "Slots of the ring that its steps are loaded into.")

@@ -42,7 +42,7 @@ HEAD_DIMS = {
     "up to 64": {"equal": (64, 40, 64), "unequal": ((64, 32), (56, 24), (64, 32))},
     "up to 128": {"equal": (128, 72, 104), "unequal": ((128, 80), (96, 64), (128, 64))},
     "up to 256": {"equal": (256, 136, 200), "unequal": ((192, 128), (256, 72), (160, 96))},
-    "wider": {"equal": (512,) * 3, "unequal": ((576, 512),) * 3},
+    "wider": {"equal": (512, 328, 512), "unequal": ((576, 512), (448, 264), (576, 512))},
 }
 MASKS = {"window": {"left": 200, "right": 0}, "band": {"left": 1, "right": 70, "align": "top_left"}}
 # Between them these use every variable, operator and function of the grammar.

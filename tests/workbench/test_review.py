@@ -117,14 +117,16 @@ def test_adding_changing_and_removing_a_backward(diff):
     Path("specs/a.yaml").write_text(hopper + "backward: true\n")
     assert kinds(diff()) == ["same code", "missing, **stale**"]
     main(["build", "specs"])
-    assert kinds(text := diff()) == ["same code", "added"]
+    text = diff()
+    assert kinds(text) == ["same code", "added"]
     forward, backward = text.split("### `generated/a_backward.py`")
     assert "+backward: true" in forward and "The spec is that of `generated/a.py`." in backward
     assert "| `SMEM bytes` |  | `" in backward
     commit()
 
     build("a.yaml", hopper + "backward: {deterministic: true}\n")
-    assert kinds(text := diff()) == ["same code", "changed"]
+    text = diff()
+    assert kinds(text) == ["same code", "changed"]
     assert "| `deterministic` | `when a call asks` | `always` |" in text
 
     Path("specs/a.yaml").write_text(hopper)

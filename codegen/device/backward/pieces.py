@@ -1,4 +1,4 @@
-"""A warp's 16 rows on their way out through SMEM, 64 columns at a time. It waits for no other warp, and for no write."""
+"""A warp's 16 rows on their way out through SMEM, 64 columns at a time. It waits for no other warp, nor for a write."""
 
 from typing import NamedTuple
 

@@ -91,10 +91,17 @@ def _smem(attention: Attention, tile_q: int, stages: int) -> MemoryMap:
 
 
 def _sizes(attention: Attention, tile_q: int) -> Sizes:
-    rows = PIECE_ROWS
     return {
         **rules.tile_counts(attention, tile_q),
-        "pieces": f"tokens_q // {rows} + batch" if attention.varlen else f"batch * ceil_div(seq_q, {rows})",
+        "pieces": _pieces(attention),
         "shared_tiles": f"min(k_tiles * heads_kv, {JOBS_AN_SM} * sm_count * min(heads_q - heads_kv, 1) + 1)",
         "counters": f"1 + {TEAMS} * heads_q * q_tiles + {TEAM_WARPS} * shared_tiles",
     }
+
+
+def _pieces(attention: Attention) -> str:
+    """Each sequence's sums of dQ are rounded up to whole pieces. With one key tile it needs none."""
+    if attention.packed_keys:
+        return f"tokens_q // {PIECE_ROWS} + min(batch, tokens_k // {KEY_TILE} + 1)"
+    pieces = f"(tokens_q // {PIECE_ROWS} + batch)" if attention.varlen else f"batch * ceil_div(seq_q, {PIECE_ROWS})"
+    return f"max({pieces} * min(seq_k // {KEY_TILE + 1}, 1), 1)"
