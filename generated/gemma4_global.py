@@ -74,11 +74,15 @@ LOAD_REGISTERS = 24
 SCORE_REGISTERS = 168
 OUTPUT_REGISTERS = 160
 
+# Tiles in SMEM have these columns, whatever the head dims.
+PADDED_QK = 512
+PADDED_V = 512
+
 # O is half of the register file, so one warpgroup computes P and two others hold half of O's columns each.
-O_COLUMNS = HEAD_DIM_V // 2
+O_COLUMNS = PADDED_V // 2
 Q_HELD = 384  # columns of Q in the score role's registers; the rest stay in SMEM
 # K and V come in halves, each cut along its GEMM's depth, so that a slot is free again as soon as can be.
-K_COLUMNS = HEAD_DIM_QK // 2
+K_COLUMNS = PADDED_QK // 2
 V_KEYS = TILE_KV // 2
 
 # SMEM, in bytes.
@@ -214,9 +218,9 @@ def shared_storage() -> Shared:
         p=channel_at(SMEM_P_BARRIERS, P_STAGES),
         k=channel_at(SMEM_K_BARRIERS, K_STAGES),
         v=channel_at(SMEM_V_BARRIERS, V_STAGES),
-        sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, HEAD_DIM_QK - Q_HELD, 1), Q_SLOT_BYTES),
+        sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, PADDED_QK - Q_HELD, 1), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_K, (TILE_KV, K_COLUMNS, K_STAGES), K_SLOT_BYTES),
-        sV=smem_tiles(DTYPE, SMEM_V, (V_KEYS, HEAD_DIM_V, V_STAGES), V_SLOT_BYTES),
+        sV=smem_tiles(DTYPE, SMEM_V, (V_KEYS, PADDED_V, V_STAGES), V_SLOT_BYTES),
         sP=smem_tiles(DTYPE, SMEM_P, (TILE_Q, TILE_KV, P_STAGES), P_SLOT_BYTES),
         sFactors=cute.make_tensor(cute.recast_ptr(smem_at(SMEM_FACTORS), dtype=Float32), (TILE_Q, 2, P_STAGES)),
     )
@@ -229,11 +233,11 @@ def load_qk(work: Work, shared: Shared, q: TileLoader, k: PairLoader) -> None:
     cursor = work.start()
     while work.order.has(cursor):
         tile = work.tile(cursor)
-        for column in cutlass.range(0, HEAD_DIM_QK, K_COLUMNS, unroll=1):
+        for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
             q.load(shared.k, use, shared.sK, tile.queries(tile.first_row), column)
             use += 1
         for step in cutlass.range(tile.steps, unroll=1):
-            for column in cutlass.range(0, HEAD_DIM_QK, K_COLUMNS, unroll=1):
+            for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
                 k.load(shared.k, use, shared.sK, tile.keys(tile.first_key(step)), column)
                 use += 1
         cursor = work.order.after(cursor)
@@ -272,7 +276,7 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             sK = shared.sK[None, None, k.slot(use + 1)]
             warpgroup.fence()
             issue_wgmma(tS, steps_from(tQ, K_COLUMNS), sK, Q_HELD - K_COLUMNS, add=True)
-            issue_wgmma(tS, sQ, columns_from(sK, Q_HELD - K_COLUMNS), HEAD_DIM_QK - Q_HELD, add=True)
+            issue_wgmma(tS, sQ, columns_from(sK, Q_HELD - K_COLUMNS), PADDED_QK - Q_HELD, add=True)
             warpgroup.commit_group()
             warpgroup.wait_group(1)
             release(k, use)
@@ -889,27 +893,34 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
     warpgroup.commit_group()
 
 
-def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+def issue_wgmma(
+    c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False, a_is_v: bool = False
+) -> None:
     """Starts c = a b, or c += a b.
 
-    `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
+    `a` is an `a_operand` or an SMEM tile, and `b` an SMEM tile. A tile's depth runs along its rows like K's, or down
+    its columns like V's.
     """
     count, in_smem = cute.size(c), a.memspace == cutlass.AddressSpace.smem
     a_words = [descriptor(a)] if in_smem else scalars(cute.recast_tensor(a, Int32))[: depth // 4]
     inputs = [Int32(Boolean(add)), descriptor(b), *a_words]
-    kind = "bf16" if b.element_type is cutlass.BFloat16 else "f16"
+    kind = ptx_type(b.element_type)
     c_list = ", ".join(f"${i}" for i in range(count))
     lines = ["{ .reg .pred add; .reg .b64 a, b;", f"setp.ne.b32 add, ${count}, 0;"]
     for step in range(depth // 16):
         lines.append(f"add.s64 b, ${count + 1}, {128 * step if b_is_v else step_offset(b, step)};")
         if in_smem:
-            lines.append(f"add.s64 a, ${count + 2}, {step_offset(a, step)};")
+            lines.append(f"add.s64 a, ${count + 2}, {128 * step if a_is_v else step_offset(a, step)};")
         a_list = "a" if in_smem else "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}"
-        flags = f"{'1' if step else 'add'}, 1, 1, {'0, ' * in_smem}{int(b_is_v)}"
+        flags = ", ".join(map(str, ["1" if step else "add", 1, 1, *[int(a_is_v)] * in_smem, int(b_is_v)]))
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
+
+
+def ptx_type(dtype: type) -> str:
+    return "bf16" if dtype is cutlass.BFloat16 else "f16"
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -810,27 +810,34 @@ def start_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: 
     warpgroup.commit_group()
 
 
-def issue_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False) -> None:
+def issue_wgmma(
+    c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, depth: int, add: Boolean, b_is_v: bool = False, a_is_v: bool = False
+) -> None:
     """Starts c = a b, or c += a b.
 
-    `a` is an `a_operand` or an SMEM tile. `b` is an SMEM tile: (column of c, depth) like K, or the reverse like V.
+    `a` is an `a_operand` or an SMEM tile, and `b` an SMEM tile. A tile's depth runs along its rows like K's, or down
+    its columns like V's.
     """
     count, in_smem = cute.size(c), a.memspace == cutlass.AddressSpace.smem
     a_words = [descriptor(a)] if in_smem else scalars(cute.recast_tensor(a, Int32))[: depth // 4]
     inputs = [Int32(Boolean(add)), descriptor(b), *a_words]
-    kind = "bf16" if b.element_type is cutlass.BFloat16 else "f16"
+    kind = ptx_type(b.element_type)
     c_list = ", ".join(f"${i}" for i in range(count))
     lines = ["{ .reg .pred add; .reg .b64 a, b;", f"setp.ne.b32 add, ${count}, 0;"]
     for step in range(depth // 16):
         lines.append(f"add.s64 b, ${count + 1}, {128 * step if b_is_v else step_offset(b, step)};")
         if in_smem:
-            lines.append(f"add.s64 a, ${count + 2}, {step_offset(a, step)};")
+            lines.append(f"add.s64 a, ${count + 2}, {128 * step if a_is_v else step_offset(a, step)};")
         a_list = "a" if in_smem else "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}"
-        flags = f"{'1' if step else 'add'}, 1, 1, {'0, ' * in_smem}{int(b_is_v)}"
+        flags = ", ".join(map(str, ["1" if step else "add", 1, 1, *[int(a_is_v)] * in_smem, int(b_is_v)]))
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{c_list}}}, {a_list}, b, {flags};"
         )
     update_in_place(c, "\n".join([*lines, "}"]), inputs)
+
+
+def ptx_type(dtype: type) -> str:
+    return "bf16" if dtype is cutlass.BFloat16 else "f16"
 
 
 def descriptor(tile: cute.Tensor) -> Int64:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from ..common.order import choose
 
@@ -41,23 +41,3 @@ def last_up_to(column: cute.Tensor, value: Int32) -> Int32:
         skipped = (Int32(cute.arch.popc(passed)) - 1) * step
         low, count = low + skipped, cutlass.min(step, count - skipped)
     return low
-
-
-def nth_lane(wanted: Boolean, n: Int32) -> Int32:
-    """Among those where `wanted` holds, from 0. It is lane 0 if there are too few."""
-    rank = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(wanted) & cute.arch.lanemask_lt()))
-    return cute.arch.warp_redux_sync(choose(wanted & (rank == n), cute.arch.lane_idx(), 0), "max")
-
-
-@cute.jit
-def across_lanes(place: Int32, length: Int32, longest: Int32) -> tuple[Int32, Int32]:
-    """The item and the lane at `place`, where each lane has `length` items: every first one, then every second one."""
-    item, end, passed = Int32(0), longest, Int32(0)
-    while end - item > 1:
-        middle = (item + end) >> 1
-        before = cute.arch.warp_redux_sync(cutlass.min(length, middle), "add")
-        if before <= place:
-            item, passed = middle, before
-        else:
-            end = middle
-    return item, nth_lane(length > item, place - passed)

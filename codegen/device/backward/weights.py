@@ -8,12 +8,13 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from ..common.rows import aligned_piece
-from ..common.scale import LN_2, LOG2_E, logit_of
+from ..common.scale import logit_of
 from ..sm90.softmax import quad_lane, quad_reduce
 from ..sm90.wgmma import ptx_type
 
 TILE_Q = 0  # a module defines it itself
 LARGE_LSE = 2048.0  # from here its last bit matters to P
+LSE_ERROR = 2.0**-21  # relative: on its way from the forward's maximum to here it is rounded four times
 
 
 class RowFacts(NamedTuple):
@@ -30,7 +31,7 @@ class RowFacts(NamedTuple):
         return cute.make_tensor(self.words + TILE_Q, TILE_Q)
 
     def notes(self) -> cute.Tensor:
-        """Whether its logits must be `rounded_as_lse`, its first row, and its head."""
+        """Whether its logits must be `snapped`, its first row, and its head."""
         return cute.make_tensor(cute.recast_ptr(self.words + 2 * TILE_Q, dtype=Int32), 3)
 
 
@@ -47,11 +48,15 @@ def by_column(values: cute.Tensor) -> cute.TensorSSA:
     return cute.make_tensor(own.iterator, (2, cute.size(own) // 2)).load()
 
 
-def rounded_as_lse(products: cute.TensorSSA, factor: Float32) -> cute.TensorSSA:
-    """Logits in base 2, through the roundings that the LSE went through. A row's only weight is then exactly 1."""
+def snapped(logit: Float32, lse: Float32) -> Float32:
+    """A logit that only rounding tells from the LSE becomes it. A row's only weight is then exactly 1, none more."""
+    return Float32(cutlass.select_(logit > lse - LSE_ERROR * cute.math.absf(lse), lse, logit))
+
+
+def snapped_logits(products: cute.TensorSSA, factor: Float32, lse: cute.TensorSSA) -> cute.TensorSSA:
     logits = cute.make_rmem_tensor(products.shape, Float32)
     for i in range(cute.size(logits)):
-        logits[i] = logit_of(logit_of(logit_of(products[i], factor), LN_2), LOG2_E)
+        logits[i] = snapped(logit_of(products[i], factor), lse[i])
     return logits.load()
 
 
