@@ -62,8 +62,8 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
         "width": "widest",
         "squares": "min(width * min(strips, 512), max(width, 4096))",
         "buffers": "min(ceil_div(strips, squares // width), 3)",
-        "carriers": "min(batch * heads_kv, 4)",
-        "counters": "4 * strips + 32 * carriers * widest",
+        "carried": "min(k_tiles * heads_kv, 4 * widest)",
+        "counters": "4 * strips + 32 * carried",
     },
     "arguments": {  # in FmhaKernel's order: role, type, shape and access
         "q": ("input", "bf16", (1, "tokens_q", "heads_q", 512), "tma"),
@@ -82,7 +82,7 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
         "rows": ("scratch", "fp32", ("heads_q", "q_tiles", 260), "whole"),
         "counters": ("scratch", "int32", ("counters",), "whole"),
         "squares": ("scratch", "bf16", ("buffers", "squares", 32768), "whole"),
-        "key_sums": ("scratch", "fp32", ("carriers", "widest", 4, 32768), "whole"),
+        "key_sums": ("scratch", "fp32", ("carried", 4, 32768), "whole"),
     },
 }
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
@@ -410,10 +410,10 @@ class Chunks(NamedTuple):
         is_here = (own_start < end) & (first < cutlass.max(own_end, own_start + 1))
 
         def sums(left_by: Int32) -> Int32:
-            """With few groups each has a place of its own. Otherwise chunks take the places in turn."""
-            carriers, widest, _, _ = scratch.mKeySums.shape
-            few = work.sequences * work.kv_heads <= carriers
-            return (choose(few, seq.index * work.kv_heads + kv_head, left_by & 3) * widest + k_tile) * KEY_SLICES + part
+            """Each job has a row of its own, if there is room. Otherwise chunks take a quarter of the rows in turn."""
+            room = Int32(scratch.mKeySums.shape[0])
+            in_turn = ((left_by & 3) * (room >> 2) + k_tile) * KEY_SLICES + part
+            return choose(work.k_tiles() * work.kv_heads <= room, index, in_turn)
 
         return Job(
             seq,
@@ -659,7 +659,7 @@ def make_keys(
     use: Uint32,
 ) -> Uint32:
     """dK = dS' Q, or dV = P' dO. A group whose strips lie in several chunks is summed in their order."""
-    total, own = accumulator(cute.size(sB, mode=[1])), scratch.mKeySums.shape[3] // 8 * team_warp()
+    total, own = accumulator(cute.size(sB, mode=[1])), scratch.mKeySums.shape[2] // 8 * team_warp()
     use = run_gemm(total, shared, sB, start_gemm_down, 2 * read_job(shared, job_use).count, team, use)
     job = read_job(shared, job_use)
     if job.source >= 0:

@@ -68,7 +68,7 @@ def plan_stored(spec: Spec, attention: Attention) -> StoredPlan:
         sizes=tuple(_sizes(attention).items()),
         scratch=(
             scratch("squares", attention.dtype, "buffers", "squares", 2 * STRIP_ROWS * KEY_TILE),
-            scratch("key_sums", "fp32", "carriers", "widest", _key_slices(attention), KEY_TILE * widest),
+            scratch("key_sums", "fp32", "carried", _key_slices(attention), KEY_TILE * widest),
         ),
     )
 
@@ -119,6 +119,6 @@ def _sizes(attention: Attention) -> Sizes:
         "width": f"min(widest, {band})" if band else "widest",
         "squares": f"min(width * min(strips, {CHUNK_STRIPS}), max(width, {CHUNK_SQUARES}))",
         "buffers": f"min(ceil_div(strips, squares // width), {BUFFERS})",
-        "carriers": f"min(batch * heads_kv, {BUFFERS + 1})",
-        "counters": f"4 * strips + {TEAM_WARPS * _key_slices(attention)} * carriers * widest",
+        "carried": f"min(k_tiles * heads_kv, {BUFFERS + 1} * widest)",
+        "counters": f"4 * strips + {TEAM_WARPS * _key_slices(attention)} * carried",
     }

@@ -70,8 +70,9 @@ def test_folding_levels_the_work_of_a_causal_mask(q_tiles, heads):
 
 
 @functools.cache
-def generated(keys):
-    text = render(plan_document(parse_document(f"{{arch: sm_90a, dtype: bf16, head_dim: 128, {keys}}}", "spec")))
+def generated(keys, direction="forward"):
+    document = parse_document(f"{{arch: sm_90a, dtype: bf16, head_dim: 128, {keys}}}", "spec")
+    text = render(plan_document(document, direction))
     module = sys.modules.setdefault("generated_under_test", types.ModuleType("generated_under_test"))
     namespace = {"__name__": module.__name__}
     exec(text.replace("@cute.jit", "").replace("@cute.kernel", ""), namespace)
@@ -154,10 +155,45 @@ def test_the_walk_from_the_keys_meets_the_same_pairs_in_no_more_tiles(kind, leng
     met, tiles = set(), set()
     with mock.patch.multiple(band, TILE_KV=tile_kv, WINDOW_LEFT=left, WINDOW_RIGHT=right):
         for first_key in range(0, seqlen_k, tile_kv):
-            first, steps = map(int, mask.q_steps(first_key, tile_q))
+            first, steps = map(int, mask.q_span(first_key // tile_kv, tile_kv, tile_q))
             for q_tile, key in itertools.product(range(first, first + steps), range(first_key, first_key + tile_kv)):
                 mask.apply_to_key(line := Line(tile_q), key, q_tile * tile_q)
                 met |= {(q_tile * tile_q + row, key) for row in line.kept}
                 tiles.add((q_tile, key // tile_kv))
+        spans = [map(int, mask.kv_span(q_tile, tile_q, tile_kv)) for q_tile in range(-(-seqlen_q // tile_q))]
     assert met == wanted
     assert tiles == {(row // tile_q, key // tile_kv) for row, key in wanted}
+    assert tiles == {(q_tile, first + i) for q_tile, (first, count) in enumerate(spans) for i in range(count)}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@settings(deadline=None, max_examples=10, derandomize=True)
+@given(
+    lengths=st.tuples(st.integers(1, 400), st.integers(1, 700)),
+    counts=st.tuples(st.integers(1, 3), st.integers(1, 2), st.sampled_from([1, 3, 4])),
+    workers=st.sampled_from([1, 5, 132]),
+    deterministic=st.integers(0, 1),
+)
+def test_the_fused_backward_takes_a_q_tiles_keys_once_and_in_order(mask, lengths, counts, workers, deterministic):
+    """A job waits only for earlier key tiles, so their earlier tickets are what rules out a deadlock."""
+    module = generated(f"mask: {mask}, backward: true", "backward")
+    (seqlen_q, seqlen_k), (batch, kv_heads, group) = lengths, counts
+    work = module.describe_work(tensor(batch, seqlen_q, kv_heads * group, 128), tensor(batch, seqlen_k, kv_heads, 128))
+    scratch = types.SimpleNamespace(mKeySums=tensor(3 * workers + 1))
+    jobs = module.make_order(work, scratch, workers, deterministic)
+
+    visits = collections.defaultdict(list)
+    for job in itertools.takewhile(lambda job: job.heads > 0, (jobs.job(work, ticket) for ticket in itertools.count())):
+        for step in range(int(job.steps)):
+            visit = (int(job.k_tile), bool(step < job.opening), bool(step >= job.closing))
+            visits[int(job.seq.index), *map(int, job.rows_of(step))].append(visit)
+
+    seen = collections.defaultdict(set)
+    for row in range(seqlen_q):
+        keys = visible(module.INTERFACE["mask"], row, seqlen_q, seqlen_k)
+        seen[row // module.TILE_Q] |= {key // module.TILE_KV for key in keys}
+    assert visits == {
+        (index, head, q_tile): [(tile, tile == min(tiles), tile == max(tiles)) for tile in sorted(tiles)]
+        for index, head, (q_tile, tiles) in itertools.product(range(batch), range(kv_heads * group), seen.items())
+        if tiles
+    }

@@ -116,7 +116,7 @@ def test_backward_adds_a_module_and_leaves_the_forward_as_it_was(capsys):
     assert capsys.readouterr().out == "unchanged generated/b.py\nwrote generated/b_backward.py\n"
     assert Path("generated/b_backward.py").read_text() == module_text(Path("specs/b.yml"), "backward")
     assert main(["build", "specs/a.yaml", "--check"]) == 0
-    Path("specs/b.yml").write_text(TRAINED.replace("true", "{stages: 2}"))
+    Path("specs/b.yml").write_text(TRAINED.replace("true", "{deterministic: true}"))
     assert main(["build", "specs", "--check"]) == 1
     assert re.findall(r"^stale: (.*)", capsys.readouterr().out, re.MULTILINE) == ["generated/b_backward.py"]
 

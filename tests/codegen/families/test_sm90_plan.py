@@ -27,7 +27,7 @@ def code(**keys):
 
 @pytest.mark.parametrize("decode", [False, True])
 def test_every_head_dim_has_a_plan(decode):
-    dims = [*range(8, 257, 8), 512]
+    dims = list(range(8, 513, 8))
     assert [plan(head_dim=dim, decode=decode).attention.head_dim_v for dim in dims] == dims
 
 

@@ -1,5 +1,5 @@
 """Every error, word for word. To add one, append `=== title`, a spec and `==>` to a file in golden/, and run
-`pytest tests/test_errors.py --update-goldens`."""
+`pytest tests/codegen/spec/test_errors.py --update-goldens`."""
 
 import ast
 import re
@@ -39,7 +39,7 @@ def error_of(spec):
 
 
 def file_errors():
-    """The errors that are about files and not their text. Writes into the working directory."""
+    """The errors that are about files, or what is asked of one. Writes into the working directory."""
     files = {"a-b.yaml": SPEC, "a_b.yaml": SPEC, "mine.yaml": SPEC, "mine.py": "", "big.yaml": "#" * (MAX_BYTES + 1)}
     for name, text in files.items():
         Path(name).write_text(text)
@@ -48,6 +48,9 @@ def file_errors():
         with pytest.raises(errors.SpecError) as refused:
             build.generate(build.find_specs(map(Path, names)), Path())
         yield f"{refused.value}\n"
+    with pytest.raises(errors.SpecError) as refused:
+        plan_document(parse_document(SPEC, "mine.yaml"), "backward")
+    yield f"{refused.value}\n"
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

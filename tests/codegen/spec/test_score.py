@@ -1,10 +1,15 @@
-"""The grammar of `softmax.score`. Its errors are in golden/score_errors.txt."""
+"""The grammar of `softmax.score`, and its derivatives. Its errors are in golden/score_errors.txt."""
+
+from unittest import mock
 
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from fmhagen.codegen.spec.derivatives import derivative
 from fmhagen.codegen.spec.expressions import FUNCTIONS, MAX_LENGTH, VARIABLES, Apply, ScoreError, names, parse, source
+from fmhagen.verify import reference
 
 ARITIES = {"+": 2, "-": 2, "*": 2, "/": 2, "neg": 1, **FUNCTIONS}
 examples = settings(max_examples=300, deadline=None, derandomize=True)
@@ -65,3 +70,20 @@ def test_any_text_gives_a_tree_or_a_fault_inside_it(text):
         assert set(names(parse(text))) <= set(VARIABLES)
     except ScoreError as error:
         assert 0 <= error.offset <= len(text)
+
+
+@examples
+@given(st.recursive(st.sampled_from(["score", "slope", "k_pos", 0.0, 1.0, 2.5]), operations, max_leaves=6))
+def test_a_derivative_is_autograds_at_ties_too(tree):
+    values = {
+        "score": torch.tensor([0.3, 1.0, -0.7, 2.5], dtype=torch.float64, requires_grad=True),
+        "slope": torch.tensor([1.5, 1.0, 0.2, -0.4], dtype=torch.float64, requires_grad=True),
+        "k_pos": torch.tensor([3.0, 1.0, 0.0, 7.0], dtype=torch.float64),
+    }
+    result = reference._evaluate(tree, values) + 0 * (values["score"] + values["slope"])
+    gradients = torch.autograd.grad(result.sum(), [values["score"], values["slope"]])
+    for name, wanted in zip(("score", "slope"), gradients, strict=True):
+        with mock.patch.dict(reference._OPERATIONS, sign=torch.sign):
+            got = reference._evaluate(derivative(tree, name), values).expand(4)
+        defined = result.isfinite() & wanted.isfinite()
+        torch.testing.assert_close(got[defined], wanted[defined])
