@@ -129,7 +129,7 @@ class GradientTrial(Trial):
     ) -> tuple[dict[str, Gradient], Upstream]:
         """Changes `upstream` where no backward that is given an fp32 LSE, and returns 16 bits, could be right.
 
-        From a coarse LSE only weights of 0 and 1 can be rebuilt, and only by rounding as the forward kernel did. Other
+        From a coarse LSE only weights of 0 and 1 can be rebuilt, and only if it is the forward kernel's own. Other
         such rows get no gradient. Gradients that would overflow are scaled down, as a loss scaler does.
         """
         expected, peak = expected_gradients(inputs, upstream, self.interface, scale)
