@@ -179,7 +179,6 @@ def test_report():
     assert "- d512 full 1k has no figures: it took over 30 s" in text
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="no run of the backward benchmark is published")
 def test_the_manual_shows_the_published_run(golden):
     page = ROOT / "docs" / "backward.md"
     tables = report.markdown(Results.model_validate_json(PUBLISHED.read_bytes()))
