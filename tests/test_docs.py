@@ -56,8 +56,10 @@ def test_the_performance_tables(golden, results):
 
 def test_the_readmes_headlines(golden, results):
     page = ROOT / "README.md"
-    groups = (report.ratios_of(results, rows) for rows in report.GROUPS.values())
-    figures = [f"| {statistics.geometric_mean(ratios):.2f}x | {min(ratios):.2f}x |" for ratios in groups]
+    backward = Results.model_validate_json(RESULTS.with_name("h100_backward.json").read_bytes())
+    groups = [report.ratios_of(results, rows) for rows in report.GROUPS.values()]
+    groups += [report.ratios_of(backward, rows) for rows in report.BACKWARD_GROUPS.values() if rows[0] in GRID]
+    figures = [f"| {statistics.geometric_mean(ratios):.3f}x | {min(ratios):.3f}x |" for ratios in groups]
     pattern = r"\| [\d.]+x \| [\d.]+x \|"
     assert len(re.findall(pattern, page.read_text())) == len(figures)
     golden(page, re.sub(pattern, lambda _: figures.pop(0), page.read_text()))
