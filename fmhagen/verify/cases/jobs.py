@@ -66,7 +66,7 @@ def scratch_size(trial: GradientTrial) -> None:
     for batch, (heads_q, heads_kv) in [(b, heads) for b in (1, 128) for heads in [(1, 1), (32, 8), (128, 1), (64, 64)]]:
         lengths = dict.fromkeys(("seq_q", "seq_k"), LONG // batch) | dict.fromkeys(("tokens_q", "tokens_k"), LONG)
         sizes = trial.declared.with_scratch({"batch": batch, "heads_q": heads_q, "heads_kv": heads_kv, **lengths}, 132)
-        scratch, inputs = (_bytes(trial.declared, role, sizes) for role in ("scratch", "input"))
+        scratch, inputs = (bytes_of(trial.declared, role, sizes) for role in ("scratch", "input"))
         trial.checks += 1
         trial.require(
             scratch < SCRATCH_BYTES + SCRATCH_TIMES_INPUTS * inputs,
@@ -75,6 +75,6 @@ def scratch_size(trial: GradientTrial) -> None:
         )
 
 
-def _bytes(interface: Interface, role: str, sizes: Sizes) -> int:
+def bytes_of(interface: Interface, role: str, sizes: Sizes) -> int:
     arguments = [argument for argument in interface.arguments.values() if argument.role == role]
     return sum(math.prod(argument.shape(sizes)) * DTYPES[argument.dtype].itemsize for argument in arguments)

@@ -1,7 +1,6 @@
 """The backward planners: every head dim has a plan, no key is ignored, and scratch stays within its bound."""
 
 import itertools
-import math
 
 import pytest
 import yaml
@@ -11,6 +10,7 @@ from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.model.hardware import SMEM
 from fmhagen.codegen.spec.document import parse_document
 from fmhagen.runtime.module import Module
+from fmhagen.verify.cases.jobs import bytes_of
 
 
 def program(**keys):
@@ -37,11 +37,6 @@ def test_every_pair_of_widths_has_a_plan_that_fits():
 def test_every_key_changes_the_kernel(head_dim, sections):
     texts = [render(program(head_dim=head_dim, backward=section)) for section in [True, *sections]]
     assert len({text.partition("from __future__")[2] for text in texts}) == len(texts)
-
-
-def bytes_of(interface, role, sizes):
-    chosen = [argument for argument in interface.arguments.values() if argument.role == role]
-    return sum(math.prod(each.shape(sizes)) * (2 if each.dtype == "bf16" else 4) for each in chosen)
 
 
 @pytest.mark.parametrize("batch", ["dense", "varlen"])
