@@ -119,6 +119,7 @@ class Interface(Record):
     page: int | None = None  # a cache's page size must be a multiple
     direction: Direction = "forward"
     deterministic: bool = False  # of a backward module. One that is not always so takes a scalar that asks for it
+    planned: bool = False  # whether it divides its work on the GPU. It then takes num_splits, which is 0 if not given
     sizes: dict[str, str] = pydantic.Field(default_factory=dict)  # the formulas of scratch dimensions, in order
     arguments: dict[str, Argument]
 
@@ -148,15 +149,15 @@ class Interface(Record):
 
     def _formulas(self) -> dict[str, arithmetic.Formula]:
         dims = (dim for name in self.inputs for dim in self.arguments[name].dims if isinstance(dim, str))
-        known, formulas = frozenset(dim.removesuffix(" + 1") for dim in dims) | {"sm_count"}, {}
+        known, formulas = frozenset(dim.removesuffix(" + 1") for dim in dims) | {"sm_count", "num_splits"}, {}
         for name, text in self.sizes.items():
             formulas[name] = arithmetic.formula(text, known)
             known |= {name}
         return formulas
 
-    def with_scratch(self, sizes: Sizes, sm_count: int) -> Sizes:
+    def with_scratch(self, sizes: Sizes, sm_count: int, num_splits: int = 0) -> Sizes:
         """The inputs' `sizes`, and those that follow from them."""
-        sizes = {**sizes, "sm_count": sm_count}
+        sizes = {**sizes, "sm_count": sm_count, "num_splits": num_splits}
         for name, formula in self._formulas().items():
             sizes[name] = formula(sizes)
         return sizes
@@ -171,7 +172,7 @@ class Interface(Record):
     def scalars(self) -> tuple[str, ...]:
         """What the kernel takes after its tensors."""
         takes_mode = self.direction == "backward" and not self.deterministic
-        return ("scale", "sm_count", *["deterministic"] * takes_mode)
+        return ("scale", "sm_count", *["deterministic"] * takes_mode, *["num_splits"] * self.planned)
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:

@@ -38,8 +38,8 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
         raise ValueError(f"return_lse cannot be used: this kernel {cause}")
     if num_splits is None:
         return
-    if not interface.decode:
-        raise ValueError("num_splits needs a spec with `decode: true`")
+    if not (interface.decode or interface.planned):
+        raise ValueError("num_splits needs a spec with `decode: true` or `schedule: {order: planned}`")
     if not is_whole(num_splits) or not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits!r}, and must be None or a whole number from 1 to {MAX_SPLITS}")
 

@@ -94,7 +94,7 @@ class Kernel(Loaded):
                 check_apart(written[0], zip(self.interface.keys.values(), inputs, strict=False))
             if recipe.copies:
                 inputs = with_copies(inputs, recipe.copies)
-            self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count)
+            self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count, *recipe.more_scalars)
 
         result: Result = written[0]
         if recipe.returned > 1:

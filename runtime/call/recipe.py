@@ -36,6 +36,7 @@ class Recipe:
     device: torch.device
     sm_count: int
     scale: float  # the default
+    more_scalars: tuple[int, ...]  # that follow sm_count
     reaches: tuple[tensors.Reach, ...]
     inputs: Callable[[tensors.Tensors], Sequence[torch.Tensor]]  # picks the kernel's from those passed, in its order
     copies: tuple[tuple[int, Layout], ...]  # the inputs that the kernel cannot read in place, by their position
@@ -62,7 +63,7 @@ def recipe_for(
     reaches = tensors.reaches_of(given)
     launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys if key in given) and not given["q"].is_meta
     if interface.sizes and launches:
-        sizes = interface.with_scratch(sizes, sm_count)
+        sizes = interface.with_scratch(sizes, sm_count, int(num_splits or 0))
     elif interface.decode and launches:
         sizes = {**sizes, "splits": int(num_splits or splits_for(interface, sizes, sm_count))}
 
@@ -89,6 +90,7 @@ def recipe_for(
         device=given["q"].device,
         sm_count=sm_count,
         scale=interface.head_dim_qk**-0.5,
+        more_scalars=(int(num_splits or 0),) * interface.planned,
         reaches=reaches,
         inputs=operator.itemgetter(*keys) if given.keys() >= set(keys) else functools.partial(_any_of, keys),
         copies=tuple(copies.items()),

@@ -1,5 +1,5 @@
 // The function through which the runtime calls a kernel: launch(layouts, tensors..., scalars...).
-// The scalars are scale and sm_count, and for most backward modules then deterministic.
+// The scalars are scale and sm_count, then deterministic for most backward modules, or num_splits for a planned one.
 //
 // It passes each tensor on with the shape and strides that `layouts` gives it. Making such a view in torch takes a
 // quarter as long as a launch, and a call may need five. The caller answers for each view lying within its tensor.
