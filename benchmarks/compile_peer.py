@@ -1,5 +1,6 @@
 """Compile one peer for some rows, with no GPU: `python -m benchmarks.compile_peer PEER INDEX.json LABEL...`."""
 
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -8,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,20 +74,26 @@ def link(compiled: Any, library: Path) -> None:
         )
 
 
-def main(peer: str, index_path: Path, labels: list[str]) -> None:
+def compile_calls(peer: str, index_path: Path, calls: Mapping[str, Callable[[Any], None]]) -> None:
+    """Each calls the front end that it is given, and the kernel that it asks for goes in the index under its label."""
     forward = front_end(peer)
     forward.compile_cache = cache = WatchedCache()
     index = read_index(index_path)
     index["versions"][peer] = importlib.metadata.version(PACKAGES[peer])
     linked: dict[object, str] = {}
-    for row in (row for row in ROWS if row.label in labels):
-        call_with_fake_tensors(forward, row)
+    for label, call in calls.items():
+        call(forward)
         if (key := cache.asked[-1]) not in linked:
-            linked[key] = library_name(peer, row.label)
+            linked[key] = library_name(peer, label)
             link(cache[key], index_path.with_name(linked[key]))
-        index["libraries"][row.label] = linked[key]
+        index["libraries"][label] = linked[key]
         index_path.write_text(json.dumps(index, indent=2))
-        print(f"{peer}: {row.label}", flush=True)
+        print(f"{peer}: {label}", flush=True)
+
+
+def main(peer: str, index_path: Path, labels: list[str]) -> None:
+    calls = {row.label: functools.partial(call_with_fake_tensors, row=row) for row in ROWS if row.label in labels}
+    compile_calls(peer, index_path, calls)
 
 
 if __name__ == "__main__":

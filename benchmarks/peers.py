@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,35 +17,35 @@ from fmhagen.verify.inputs import Inputs
 
 # What each peer's kernel takes after (q, k, v, out, lse, scale): features that are switched off here. These follow
 # the versions in requirements.txt.
-_UNUSED_ARGUMENTS = {FA4: (*[None] * 9, (None, None), *[None] * 3), FFPA: (None,) * 5}
+UNUSED_ARGUMENTS = {FA4: (*[None] * 9, (None, None), *[None] * 3), FFPA: (None,) * 5}
 
 
 def prepare(rows: Sequence[Row], folder: Path) -> None:
     """Compile, for each row, the kernel that the peer's own front end picks for its shape."""
-    for peer in _UNUSED_ARGUMENTS:
+    for peer in UNUSED_ARGUMENTS:
         done = _index(folder, peer)["libraries"]
         compile_for("benchmarks.compile_peer", peer, index_path(folder, peer), [r for r in rows if r.label not in done])
 
 
 def compile_for(script: str, peer: str, index: Path, rows: Sequence[Row]) -> None:
     """Run a script that compiles the peer for those of the rows in which it competes."""
+    compile_labels(script, peer, index, [row.label for row in rows if peer in row.peers])
+
+
+def compile_labels(script: str, peer: str, index: Path, labels: Sequence[str]) -> None:
     index.parent.mkdir(parents=True, exist_ok=True)
     environment = os.environ | {
         "CUTE_DSL_ARCH": "sm_90a",
         "FLASH_ATTENTION_ARCH": "sm_90a",
         "FLASH_ATTENTION_NUM_SMS": "132",
     }
-    labels = [row.label for row in rows if peer in row.peers]
     if labels and subprocess.run([sys.executable, "-m", script, peer, index, *labels], env=environment).returncode:
         raise KernelError(f"{peer} did not compile: run `pip install --no-deps -r benchmarks/requirements.txt`")
 
 
 def contender(folder: Path, peer: str, row: Row, inputs: Inputs) -> Attention:
     """Like our kernels, it allocates its results on each call and writes the LSE."""
-    libraries = _index(folder, peer)["libraries"]
-    if row.label not in libraries:
-        raise KernelError(f"{folder} has no {peer} for {row.label}: run the prepare step")
-    launch, unused = open_library(folder / libraries[row.label]), _UNUSED_ARGUMENTS[peer]
+    launch, unused = launcher(folder, peer, row.label), UNUSED_ARGUMENTS[peer]
     batch, seq, heads, dim = inputs.q.shape
 
     def call() -> torch.Tensor:
@@ -57,8 +57,15 @@ def contender(folder: Path, peer: str, row: Row, inputs: Inputs) -> Attention:
     return call
 
 
+def launcher(folder: Path, peer: str, label: str) -> Callable[..., None]:
+    libraries = _index(folder, peer)["libraries"]
+    if label not in libraries:
+        raise KernelError(f"{folder} has no {peer} for {label}: run the prepare step")
+    return open_library(folder / libraries[label])
+
+
 def versions(folder: Path) -> dict[str, str]:
-    return {name: version for peer in _UNUSED_ARGUMENTS for name, version in _index(folder, peer)["versions"].items()}
+    return {name: version for peer in UNUSED_ARGUMENTS for name, version in _index(folder, peer)["versions"].items()}
 
 
 def index_path(folder: Path, peer: str) -> Path:

@@ -22,18 +22,21 @@ BACKWARD_GROUPS = {
 
 
 def markdown(results: Results) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     gemm = f", where a cuBLAS GEMM gave {statistics.median(results.gemm_tflops):.0f}" if results.gemm_tflops else ""
-    lines = [f"TFLOP/s on an {results.gpu}{gemm}. {versions}."]
+    lines = [f"TFLOP/s on an {results.gpu}{gemm}. {versions_of(results)}."]
     lines += _forward_summary(results) if results.direction == "forward" else _backward_summary(results)
     for rows in (*GROUPS.values(), DETERMINISTIC, EXTRAS):
         lines += _table(results, _measured(results, rows))
     studies = [study for study in STUDIES if study.label in results.studies]
-    lines += _markdown_table([_cost(s.label, results.studies[s.label]) for s in studies if not s.decode])
-    lines += _markdown_table([_decode(s.label, results.studies[s.label]) for s in studies if s.decode])
+    lines += markdown_table([_cost(s.label, results.studies[s.label]) for s in studies if not s.decode])
+    lines += markdown_table([_decode(s.label, results.studies[s.label]) for s in studies if s.decode])
     if results.failures:
         lines += ["", *(f"- {label} has no figures: {cause}" for label, cause in results.failures.items())]
     return "\n".join(lines) + "\n"
+
+
+def versions_of(results: Results) -> str:
+    return ", ".join(f"{name} {version}" for name, version in results.versions.items())
 
 
 def _forward_summary(results: Results) -> list[str]:
@@ -57,7 +60,7 @@ def _backward_summary(results: Results) -> list[str]:
         for (shapes, peers), rows in BACKWARD_GROUPS.items()
         if (ratios := ratios_of(results, rows))
     ]
-    return _markdown_table(table, texts=2)
+    return markdown_table(table, texts=2)
 
 
 def ratios_of(results: Results, rows: Sequence[Row]) -> list[float]:
@@ -102,7 +105,7 @@ def _table(results: Results, rows: Sequence[Row]) -> list[str]:
 
     def cells(row: Row) -> dict[str, str]:
         measured = results.rows[row.label]
-        speeds = {name: _flagged(f"{speed:.0f}", name in measured.misses) for name, speed in measured.tflops.items()}
+        speeds = {name: flagged(f"{speed:.0f}", name in measured.misses) for name, speed in measured.tflops.items()}
         return {
             "Shape": row.label,
             **{name: "failed" if name in measured.errors else speeds.get(name, "") for name in names},
@@ -110,22 +113,22 @@ def _table(results: Results, rows: Sequence[Row]) -> list[str]:
             "Share of GEMM": f"{results.share_of_gemm(row.label):.2f}",
         }
 
-    return _markdown_table([cells(row) for row in rows])
+    return markdown_table([cells(row) for row in rows])
 
 
 def _cost(label: str, timings: dict[str, Timing]) -> dict[str, str]:
     feature, plain = timings["with"], timings["without"]
     return {
         "Feature": label,
-        "With": _flagged(f"{feature.rate:.0f}", bool(feature.misses)),
-        "Without": _flagged(f"{plain.rate:.0f}", bool(plain.misses)),
+        "With": flagged(f"{feature.rate:.0f}", bool(feature.misses)),
+        "Without": flagged(f"{plain.rate:.0f}", bool(plain.misses)),
         "Ratio of rates": f"{feature.rate / plain.rate:.3f}",
         "Ratio of times": f"{feature.seconds / plain.seconds:.3f}",
     }
 
 
 def _decode(label: str, timings: dict[str, Timing]) -> dict[str, str]:
-    rates = {name: _flagged(f"{timing.rate:.2f}", bool(timing.misses)) for name, timing in timings.items()}
+    rates = {name: flagged(f"{timing.rate:.2f}", bool(timing.misses)) for name, timing in timings.items()}
     backends = dict(timings)
     padded, paged, copy = (backends.pop(name) for name in ("padded", "pages of 16", COPY))
     best = max(backends, key=lambda name: backends[name].rate, default=None)
@@ -142,11 +145,11 @@ def _decode(label: str, timings: dict[str, Timing]) -> dict[str, str]:
     }
 
 
-def _flagged(figure: str, wrong: bool) -> str:
+def flagged(figure: str, wrong: bool) -> str:
     return f"{figure} (wrong)" if wrong else figure
 
 
-def _markdown_table(rows: Sequence[dict[str, str]], texts: int = 1) -> list[str]:
+def markdown_table(rows: Sequence[dict[str, str]], texts: int = 1) -> list[str]:
     """After `texts` columns come the figures."""
     if not rows:
         return []

@@ -22,10 +22,10 @@ Steps = Mapping[str, Callable[[Results], str]]
 """By label. Each adds its figures to the results, and gives a line to print."""
 
 
-def run(steps: Steps, start: Callable[[], Results], path: Path) -> Results:
+def run(steps: Steps, start: Callable[[], Results], path: Path, processes: int = MOST_PROCESSES) -> Results:
     """`path` has the results so far after every step."""
     path.unlink(missing_ok=True)
-    for _ in range(MOST_PROCESSES):
+    for _ in range(processes):
         child = multiprocessing.get_context(START_METHOD).Process(target=_work, args=(steps, start, path))
         child.start()
         child.join()
@@ -39,7 +39,7 @@ def run(steps: Steps, start: Callable[[], Results], path: Path) -> Results:
             _save(results, path)
         if not _pending(steps, results):
             return results
-    results.failures |= dict.fromkeys(_pending(steps, results), f"{MOST_PROCESSES} processes were lost before it")
+    results.failures |= dict.fromkeys(_pending(steps, results), f"{processes} processes were lost before it")
     _save(results, path)
     return results
 
@@ -60,12 +60,12 @@ def _work(steps: Steps, start: Callable[[], Results], path: Path) -> None:
         except Exception as error:
             _fail(results, label, described(error))
         _save(results, path)
-        if label in results.failures and not _has_gpu():
+        if label in results.failures and not has_gpu():
             break
     signal.alarm(0)
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     try:
         torch.cuda.synchronize()
     except RuntimeError:

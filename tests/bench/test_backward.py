@@ -117,7 +117,7 @@ def test_where_v_is_k_the_gemm_is_the_yardstick(measured):
 def test_a_run_outlives_errors_faults_crashes_and_hangs(monkeypatch, tmp_path):
     monkeypatch.setattr(shelter, "START_METHOD", "fork")
     monkeypatch.setattr(shelter, "STEP_SECONDS", 1)
-    monkeypatch.setattr(shelter, "_has_gpu", lambda: not faults)
+    monkeypatch.setattr(shelter, "has_gpu", lambda: not faults)
     faults = []
 
     def works(label, results):
