@@ -37,6 +37,7 @@ def attention(
     num_splits: int | None = None,
     return_lse: bool = False,
     deterministic: bool | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Attention on (batch, seq, heads, dim) tensors: the output, or with `return_lse` (out, lse).
 
@@ -44,10 +45,11 @@ def attention(
     it to `right` after it. `align` says whether the last query or the first lines up with the same end of the keys.
     `decode` picks the kernel that splits the keys among SMs; by default it serves up to four queries a sequence.
     `deterministic` asks for gradients with the same bits in each run; None follows torch.use_deterministic_algorithms.
+    `out` is written in place and returned. Such a call has no gradient.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
     given: Tensors = {"q": q, "k": k, "v": v}
-    if parameters is not None or not (sinks is cu_seqlens_q is cu_seqlens_k is seqlens_k is page_table is None):
+    if parameters is not None or not (sinks is cu_seqlens_q is cu_seqlens_k is seqlens_k is page_table is out is None):
         given = gather(
             **given,
             sinks=sinks,
@@ -56,6 +58,7 @@ def attention(
             cu_seqlens_k=cu_seqlens_k,
             seqlens_k=seqlens_k,
             page_table=page_table,
+            out=out,
         )
     # A tuple is quicker than Options.
     options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
@@ -84,6 +87,7 @@ def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **opti
     band = band_of(options.pop("causal", False), options.pop("window", None))
     settings = Options(*band, **{name: options.pop(name) for name in Options._fields if name in options})
     given = gather(q=q, k=k, v=v, **options | {"scale": None})
+    autograd.refuse_out(given)
     traits = traits_of(given, settings._replace(backward=bool(autograd.needing_gradient(given))))
     arch = arch or (loader.arch_of(q.device) if q.is_cuda else default_arch())
     if arch is None:

@@ -33,6 +33,7 @@ _BACKWARDS: dict[Traits, BackwardKernel] = {}
 
 def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Call:
     """Check a call, and find its kernel."""
+    autograd.refuse_out(given)
     if autograd.needing_gradient(given):
         return _differentiable(given, options._replace(backward=True))
     traits = traits_of(given, options)
