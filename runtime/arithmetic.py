@@ -22,8 +22,9 @@ def formula(text: str, names: frozenset[str]) -> Formula:
     """A ValueError unless it uses only whole numbers, `names`, + - * //, min, max and ceil_div."""
 
     def fold(step: Callable[[int, int], int], *operands: ast.expr) -> Formula:
-        parts = [read(operand) for operand in operands]
-        return lambda sizes: functools.reduce(step, [part(sizes) for part in parts])
+        first = read(operands[0]) if len(operands) == 2 else fold(step, *operands[:-1])
+        last = read(operands[-1])
+        return lambda sizes: step(first(sizes), last(sizes))
 
     def read(node: ast.expr) -> Formula:
         match node:

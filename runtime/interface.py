@@ -144,10 +144,11 @@ class Interface(Record):
             )
         if self.direction == "backward" and not {f"d_{name}" for name in self.inputs}.issuperset(self.outputs):
             raise ValueError("each of its outputs should be d_NAME, the gradient of an input")
-        self._formulas()
+        self.formulas()
         return self
 
-    def _formulas(self) -> dict[str, arithmetic.Formula]:
+    def formulas(self) -> dict[str, arithmetic.Formula]:
+        """Those of `sizes`, in order."""
         dims = (dim for name in self.inputs for dim in self.arguments[name].dims if isinstance(dim, str))
         known, formulas = frozenset(dim.removesuffix(" + 1") for dim in dims) | {"sm_count", "num_splits"}, {}
         for name, text in self.sizes.items():
@@ -158,7 +159,7 @@ class Interface(Record):
     def with_scratch(self, sizes: Sizes, sm_count: int, num_splits: int = 0) -> Sizes:
         """The inputs' `sizes`, and those that follow from them."""
         sizes = {**sizes, "sm_count": sm_count, "num_splits": num_splits}
-        for name, formula in self._formulas().items():
+        for name, formula in self.formulas().items():
             sizes[name] = formula(sizes)
         return sizes
 

@@ -67,7 +67,7 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
     """Meta tensors come here too. For fake ones no spec is derived, as that would fix a graph's open sizes."""
     given, settings = by_key(tensors, keys), _options(options)
     if route.are_plain(given):
-        return ops.padded(prepare(given, settings)(given, options.get("scale")), 2)
+        return ops.padded(prepare(given, settings).value(given, options.get("scale")), 2)
     q, (*batch, seq, heads, _) = given["q"], given["q"].shape
     lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * (settings.return_lse or settings.backward)
     return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)

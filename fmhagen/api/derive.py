@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """All of a call that its spec depends on. Each new shape makes one, so it holds the arguments as they came."""
+    """All of a call that its spec depends on. It holds the arguments as they came."""
 
     device: torch.device
     dtype: torch.dtype
@@ -66,6 +66,23 @@ class Traits(NamedTuple):
     backward: bool
 
 
+def choose_kernel(given: Tensors, options: Options) -> bool:
+    """Whether the decode kernel serves a call. All choice by extents is made here, anew for each shape."""
+    if options.decode is not None:
+        return options.decode
+    sequences = given["cu_seqlens_q"].numel() - 1 if "cu_seqlens_q" in given else 1
+    return given["q"].shape[-3] <= DECODE_TOKENS * sequences or options.num_splits is not None
+
+
+def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
+    """Whether a call has the traits of another of its kind. Its head dims are left for the kernel to compare."""
+    return (
+        choose_kernel(given, options) == traits.decode
+        and _is_front_of(given["v"], given["k"]) == traits.v_is_k
+        and (traits.page_size is None or traits.page_size == given["k"].shape[1])
+    )
+
+
 def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Traits:
     """Without `by_address`, for tensors that have none, V is taken to be apart from K."""
     for name, value, kind in (("softcap", options.softcap, numbers.Real), ("score", options.score, str)):
@@ -77,23 +94,20 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
         check_group("parameters", given["parameters"])
     try:
         q, k, v = given["q"], given["k"], given["v"]
-        varlen, decode = "cu_seqlens_q" in given, options.decode
-        if decode is None:
-            sequences = given["cu_seqlens_q"].numel() - 1 if varlen else 1
-            decode = q.shape[-3] <= DECODE_TOKENS * sequences or options.num_splits is not None
+        decode = choose_kernel(given, options)
         return Traits(
             device=q.device,
             dtype=q.dtype,
             head_dim_qk=int(q.shape[-1]),
             head_dim_v=int(v.shape[-1]),
-            v_is_k=by_address and v.data_ptr() == k.data_ptr() and _is_front_of(v, k),
+            v_is_k=by_address and _is_front_of(v, k),
             band=(options.left, options.right),
             align=options.align,
             softcap=options.softcap or None,
             sink="sinks" in given,
             score=options.score,
             parameters=members_of("parameters", given),
-            varlen=varlen,
+            varlen="cu_seqlens_q" in given,
             padded="seqlens_k" in given,
             page_size=int(k.shape[1]) if "page_table" in given else None,
             decode=decode,
@@ -215,7 +229,9 @@ def _page_rows(page_size: int) -> int:
 
 
 def _is_front_of(v: Tensor, k: Tensor) -> bool:
-    """Empty and meta tensors have no address to go by."""
+    if v.data_ptr() != k.data_ptr():
+        return False
+    # Empty and meta tensors have no address to go by.
     same_start = v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
     return same_start and v.stride() == k.stride() and v.shape[-1] <= k.shape[-1]
 

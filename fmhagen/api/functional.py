@@ -12,6 +12,7 @@ from fmhagen.codegen.check import plan_document
 from fmhagen.runtime import loader
 from fmhagen.runtime.call import autograd, ops, route
 from fmhagen.runtime.call.kernel import Call
+from fmhagen.runtime.call.memo import Prepared
 from fmhagen.runtime.call.tensors import Tensors, gather
 from fmhagen.runtime.hardware import ARCHITECTURES
 
@@ -48,10 +49,9 @@ def attention(
     `out` is written in place and returned. Such a call has no gradient.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
-    given: Tensors = {"q": q, "k": k, "v": v}
+    given = {"q": q, "k": k, "v": v}
     if parameters is not None or not (sinks is cu_seqlens_q is cu_seqlens_k is seqlens_k is page_table is out is None):
-        given = gather(
-            **given,
+        given |= gather(
             sinks=sinks,
             parameters=parameters,
             cu_seqlens_q=cu_seqlens_q,
@@ -70,7 +70,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-def _prepare(given: Tensors, options: tuple[Any, ...]) -> Call:
+def _prepare(given: Tensors, options: tuple[Any, ...]) -> Prepared[Call]:
     return prepare(given, Options(*options))
 
 

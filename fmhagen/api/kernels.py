@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from fmhagen.api.derive import Options, Traits, document_of, explained, traits_of
+from fmhagen.api.derive import Options, Traits, document_of, explained, still_hold, traits_of
 from fmhagen.codegen.model.arguments import SPEC_KEYS
 from fmhagen.codegen.spec.document import Document
 from fmhagen.codegen.spec.errors import SpecError
@@ -17,7 +17,8 @@ from fmhagen.runtime.call import autograd, checks
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.declared import keywords
 from fmhagen.runtime.call.kernel import Call, Kernel, meta_kernel
-from fmhagen.runtime.call.memo import Memo
+from fmhagen.runtime.call.memo import Memo, Prepared, Shapes
+from fmhagen.runtime.call.recipe import Recipe
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.hardware import ARCHITECTURES
@@ -31,15 +32,21 @@ _KERNELS: dict[Traits, Kernel] = {}
 _BACKWARDS: dict[Traits, BackwardKernel] = {}
 
 
-def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Call:
+def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Prepared[Call]:
     """Check a call, and find its kernel."""
     autograd.refuse_out(given)
     if autograd.needing_gradient(given):
         return _differentiable(given, options._replace(backward=True))
     traits = traits_of(given, options)
     kernel = _KERNELS.get(traits) or _load(traits, given)
-    recipe = kernel.recipe(given, (traits.lse, options.num_splits))
-    return functools.partial(kernel.run, recipe.heads_first() if heads_first else recipe)
+    checked = kernel.recipe(given, (traits.lse, options.num_splits))
+    recipe, resize = checked.then(Recipe.heads_first) if heads_first else checked
+
+    def resized(given: Tensors, shapes: Shapes) -> Call | None:
+        recipe = resize(given, shapes) if resize and still_hold(traits, given, options) else None
+        return kernel.bound(recipe) if recipe else None
+
+    return Prepared(kernel.bound(recipe), resized)
 
 
 def backward_kernel(traits: Traits) -> BackwardKernel:
@@ -51,12 +58,12 @@ def backward_kernel(traits: Traits) -> BackwardKernel:
     return _BACKWARDS[traits]
 
 
-def _differentiable(given: Tensors, options: Options) -> Call:
+def _differentiable(given: Tensors, options: Options) -> Prepared[Call]:
     with torch.no_grad():
         launch = prepare(given, options)
     kernel = None if given["q"].is_meta else functools.partial(backward_kernel, traits_of(given, options))
     step = autograd.Step(torch.ops.fmhagen.attend, tuple(given), keywords(options._asdict()), kernel)
-    return autograd.differentiable(launch, step)
+    return launch.then(functools.partial(autograd.differentiable, step=step))
 
 
 def forget_kernels() -> None:

@@ -10,6 +10,7 @@ from fmhagen.api.functional import attention
 from fmhagen.api.kernels import CALLS, prepare
 from fmhagen.runtime.call import autograd, checks, route, tensors
 from fmhagen.runtime.call.kernel import Call
+from fmhagen.runtime.call.memo import Prepared, Shapes
 from fmhagen.runtime.call.tensors import Tensors
 
 
@@ -59,23 +60,38 @@ def _is_autocast(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
-def _prepare(given: Tensors, options: tuple[bool, bool]) -> Call:
-    """A tensor and its transpose have one address, so later calls of the kind need no views.
+def _prepare(given: Tensors, options: tuple[bool, bool]) -> Prepared[Call]:
+    """A tensor and its transpose have one address, so warm calls need no views.
 
     Those that broadcast do, and so does autograd.
     """
     causal, grouped = options
+    broadcasts = _broadcasts(given["q"], given["k"], given["v"], grouped)
     reaches = tensors.reaches_of(given)  # torch's own error for a view of freed memory names no cause
 
     def with_views(given: Tensors, scale: float | None) -> Tensor:
         tensors.check_memory(given, reaches)
         return _through_views(causal, grouped, given, scale)
 
-    if _broadcasts(given["q"], given["k"], given["v"], grouped) or autograd.needing_gradient(given):
-        return with_views
+    if broadcasts or autograd.needing_gradient(given):
+        return Prepared(with_views)
     tensors.check_memory(given, reaches)
-    views = {name: tensor.transpose(1, 2) for name, tensor in given.items()}
-    return prepare(views, Options(*band_of(causal, None), align="top_left"), heads_first=True)
+    call, resize = prepare(_views(given), Options(*band_of(causal, None), align="top_left"), heads_first=True)
+
+    def resized(given: Tensors, shapes: Shapes) -> Call | None:
+        if resize is None or not _are_usual(shapes[0], shapes[1], shapes[2], grouped):
+            return None
+        try:
+            views = _views(given)
+        except RuntimeError:  # of freed memory
+            return None
+        return resize(views, [view.shape for view in views.values()])
+
+    return Prepared(call, resized)
+
+
+def _views(given: Tensors) -> Tensors:
+    return {name: tensor.transpose(1, 2) for name, tensor in given.items()}
 
 
 def _through_views(causal: bool, grouped: bool, given: Tensors, scale: float | None) -> Tensor:
@@ -96,11 +112,14 @@ def _heads_first(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | N
 
 
 def _broadcasts(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
-    """Whether the shapes are any but the usual (batch, heads, seq, dim)."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.check_dense(name, tensor)
-    q, k, v = query.shape, key.shape, value.shape
-    return not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (grouped or q[1] == k[1]))
+    return not _are_usual(query.shape, key.shape, value.shape, grouped)
+
+
+def _are_usual(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], grouped: bool) -> bool:
+    """Whether the shapes are (batch, heads, seq, dim), with nothing to broadcast."""
+    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (grouped or q[1] == k[1])
 
 
 def _broadcast_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:

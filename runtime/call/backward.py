@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fmhagen.runtime.call import checks
 from fmhagen.runtime.call.kernel import Loaded
+from fmhagen.runtime.call.memo import Prepared
 from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
 from fmhagen.runtime.call.tensors import Tensors, check_memory
 
@@ -34,8 +35,8 @@ class BackwardKernel(Loaded):
             self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count, *mode)
         return gradients
 
-    def recipe(self, given: Tensors, options: tuple[()] = ()) -> Recipe:
-        return recipe_for(self.interface, given, *self._check(given))
+    def recipe(self, given: Tensors, options: tuple[()] = ()) -> Prepared[Recipe]:
+        return Prepared(recipe_for(self.interface, given, *self._check(given)))
 
 
 def _fill_without_scores(gradients: Tensors, given: Tensors) -> None:

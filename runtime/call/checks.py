@@ -26,7 +26,7 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
         if tensor.requires_grad and torch.is_grad_enabled():
             raise no_backward(interface, key)
         _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
-    _check_sizes(interface, sizes, sources)
+    check_sizes(interface, sizes)
     if interface.v_is_k and "v" in given:
         _check_v_is_k(given["k"], given["v"])
     return sizes
@@ -140,7 +140,7 @@ def _check_shape(
     raise ValueError(f"{key} has shape {tuple(shape)}, and must be {wanted}{where}")
 
 
-def _check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str]) -> None:
+def check_sizes(interface: Interface, sizes: Sizes) -> None:
     heads_q, heads_kv = sizes["heads_q"], sizes["heads_kv"]
     if heads_q % heads_kv if heads_kv else heads_q:
         raise ValueError(f"q has {heads_q} heads, which is no multiple of k's {heads_kv}")
@@ -149,7 +149,7 @@ def _check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str])
         if page_size % interface.page or not page_size:
             raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {interface.page}")
         if pages * page_size >= 2**31:
-            raise ValueError(f"{sources['max_pages']} has {pages} pages for a sequence, which makes 2^31 keys or more")
+            raise ValueError(f"page_table has {pages} pages for a sequence, which makes 2^31 keys or more")
 
 
 def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """A loaded kernel: check the tensors, allocate the results, launch."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,9 @@ import torch
 
 from fmhagen.runtime.call import checks
 from fmhagen.runtime.call.allocation import Allocate, allocator_on
-from fmhagen.runtime.call.memo import Memo
+from fmhagen.runtime.call.memo import Memo, Prepared
 from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
+from fmhagen.runtime.call.resize import Resizer
 from fmhagen.runtime.call.tensors import Tensors, check_apart, check_memory, gather
 from fmhagen.runtime.interface import Interface, Sizes
 from fmhagen.runtime.partial import Partial
@@ -49,6 +51,8 @@ class Loaded:
 class Kernel(Loaded):
     """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
 
+    _resizers: dict[object, Resizer] = field(default_factory=dict, init=False, repr=False)
+
     def __call__(
         self,
         q: torch.Tensor,
@@ -72,14 +76,27 @@ class Kernel(Loaded):
     def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
         return self.run(self._recipes.recall(self.recipe, given, (return_lse, num_splits)), given, scale)
 
-    def recipe(self, given: Tensors, options: tuple[bool, int | None]) -> Recipe:
+    def recipe(self, given: Tensors, options: tuple[bool, int | None]) -> Prepared[Recipe]:
         """Check a call. `options` are return_lse and num_splits."""
         sizes, sm_count = self._check(given)
         checks.check_options(self.interface, *options)
-        return recipe_for(self.interface, given, sizes, sm_count, *options)
+        recipe = recipe_for(self.interface, given, sizes, sm_count, *options)
+        if recipe.layouts is None or recipe.copies:
+            return Prepared(recipe)
+        num_splits = int(options[1] or 0)
+        kind = (recipe.device, recipe.returned, num_splits, *given)
+        if kind not in self._resizers:
+            declared = checks.declarations(self.interface, given, self.spec_keys)
+            if any(argument.access == "whole" for argument in declared.values()):
+                return Prepared(recipe)
+            self._resizers[kind] = Resizer(self.interface, {key: declared[key] for key in given}, recipe, num_splits)
+        return Prepared(recipe, self._resizers[kind].recipe)
+
+    def bound(self, recipe: Recipe) -> Call:
+        return functools.partial(self.run, recipe)
 
     def run(self, recipe: Recipe, given: Tensors, scale: float | None) -> Result:
-        """Make a call of the kind that `recipe` was checked for. Every call pays for each line here."""
+        """Make a call like the one that `recipe` was checked for. Every call pays for each line here."""
         scale = recipe.scale if scale is None else checks.checked_scale(scale)
         check_memory(given, recipe.reaches)
         inputs, allocate = recipe.inputs(given), self.allocator(recipe.device)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+MOST_DIMS = 4
 PACKED = struct.Struct("9q")  # the number of dimensions, four sizes and four strides
 
 
@@ -50,9 +51,12 @@ class Layout(NamedTuple):
         return Layout(*((batch, heads, seq, dim) for batch, seq, heads, dim in self))
 
 
+def fields_of(layout: Layout) -> tuple[int, ...]:
+    """Those of `PACKED`."""
+    shape, strides = layout
+    padding = (0,) * (MOST_DIMS - len(shape))
+    return len(shape), *shape, *padding, *strides, *padding
+
+
 def pack(layouts: Iterable[Layout]) -> bytes:
-    packed = b""
-    for shape, strides in layouts:
-        padding = (0,) * (4 - len(shape))
-        packed += PACKED.pack(len(shape), *shape, *padding, *strides, *padding)
-    return packed
+    return b"".join([PACKED.pack(*fields_of(layout)) for layout in layouts])

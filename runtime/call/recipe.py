@@ -3,8 +3,8 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,23 +13,12 @@ from fmhagen.runtime.call.layout import Layout, pack
 from fmhagen.runtime.call.splits import splits_for
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, dtype
 
-class Allocation(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.shape, self.strides)
+_contiguous = functools.lru_cache(maxsize=256)(Layout.contiguous)
 
 
-@functools.lru_cache(maxsize=256)  # a growing cache makes a new recipe at each step, with the same results
-def _new(dtype: str, shape: tuple[int, ...]) -> Allocation:
-    return Allocation(*Layout.contiguous(*shape), tensors.DTYPES[dtype])
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Recipe:
     """Of a tensor that is passed, a call uses only the address: the kernel sees it with the layout given here."""
 
@@ -37,17 +26,35 @@ class Recipe:
     sm_count: int
     scale: float  # the default
     more_scalars: tuple[int, ...]  # that follow sm_count
-    reaches: tuple[tensors.Reach, ...]
+    reaches: Sequence[tensors.Reach]
     inputs: Callable[[tensors.Tensors], Sequence[torch.Tensor]]  # picks the kernel's from those passed, in its order
     copies: tuple[tuple[int, Layout], ...]  # the inputs that the kernel cannot read in place, by their position
-    allocations: tuple[Allocation | None, ...]  # outputs, then scratch; None for one that is passed, or never touched
+    allocations: Sequence[Allocation | None]  # outputs, then scratch; None for one that is passed, or never touched
     layouts: bytes | None  # None where there is nothing to launch: on meta, or as TMA cannot describe an empty tensor
     returned: int  # how many tensors: out, out and lse, or those of a Partial
 
-    def heads_first(self) -> Self:
+    def resized(
+        self, reaches: Sequence[tensors.Reach], allocations: Sequence[Allocation | None], layouts: bytes | None
+    ) -> "Recipe":
+        """What `dataclasses.replace` would give, in a fraction of its time."""
+        return Recipe(
+            self.device,
+            self.sm_count,
+            self.scale,
+            self.more_scalars,
+            reaches,
+            self.inputs,
+            self.copies,
+            allocations,
+            layouts,
+            self.returned,
+        )
+
+    def heads_first(self) -> "Recipe":
         """The same call, with the `out` that it allocates transposed to (batch, heads, seq, dim)."""
         out, *others = self.allocations
-        return replace(self, allocations=(out and Allocation(*out.layout.heads_first(), out.dtype), *others))
+        out = out and (*Layout(*out[:2]).heads_first(), out[2])
+        return self.resized(self.reaches, [out, *others], self.layouts)
 
 
 def recipe_for(
@@ -81,11 +88,12 @@ def recipe_for(
             allocations.append(None)
             layouts += [tensors.writable_layout(given[name], argument)] if launches else []
         elif launches or argument.role == "output":
-            new = _new(argument.dtype, argument.shape(sizes))
+            new = _contiguous(*argument.shape(sizes))
             if source := interface.gradients.get(name):
-                new = Allocation(*Layout.ordered_as(new.shape, given[source].stride()), new.dtype)
-            allocations.append(None if interface.decode and _is_untouched(argument, sizes) else new)
-            layouts.append(_as_seen(new.layout, argument))
+                new = Layout.ordered_as(new.shape, given[source].stride())
+            untouched = is_split(interface, argument) and sizes["splits"] == 1
+            allocations.append(None if untouched else (*new, tensors.DTYPES[argument.dtype]))
+            layouts.append(_as_seen(new, argument))
     return Recipe(
         device=given["q"].device,
         sm_count=sm_count,
@@ -94,7 +102,7 @@ def recipe_for(
         reaches=reaches,
         inputs=operator.itemgetter(*keys) if given.keys() >= set(keys) else functools.partial(_any_of, keys),
         copies=tuple(copies.items()),
-        allocations=tuple(allocations),
+        allocations=allocations,
         layouts=pack(layouts) if launches else None,
         returned=1 + bool(return_lse) if interface.normalized else 3,
     )
@@ -118,6 +126,6 @@ def _as_seen(layout: Layout, argument: Argument) -> Layout:
     return Layout.contiguous(1, *layout.shape) if argument.access == "whole" else layout.batched()
 
 
-def _is_untouched(argument: Argument, sizes: Sizes) -> bool:
-    """With one split a kernel writes its results directly, and reads only the shape of the splits' scratch."""
-    return str(argument.dims[0]).startswith("splits") and sizes["splits"] == 1
+def is_split(interface: Interface, argument: Argument) -> bool:
+    """Whether it is the splits' scratch, of which a kernel with one split reads only the shape."""
+    return interface.decode and str(argument.dims[0]).startswith("splits")

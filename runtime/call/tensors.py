@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,13 +17,8 @@ TMA_ALIGNMENT = 16  # bytes, of the pointer and of every stride but the last
 Tensors = Mapping[str, torch.Tensor]
 """Those of one call, by `Interface.keys`. Until the checks have passed they are whatever the caller gave."""
 
-
-class Reach(NamedTuple):
-    """How much of its storage a tensor uses, from its offset on."""
-
-    key: str
-    span: int
-    itemsize: int
+Reach = tuple[str, int, int]
+"""How much of its storage a tensor uses, from its offset on: its key, a count of elements, and their size."""
 
 
 def gather(**keywords: Any) -> Tensors:
@@ -64,18 +59,18 @@ def writable_layout(out: torch.Tensor, argument: Argument) -> Layout:
             f"out cannot be written in place: its last stride must be 1, and its address and other strides multiples "
             f"of {TMA_ALIGNMENT} bytes, but it has strides {out.stride()} and address {out.data_ptr():#x}"
         )
-    if not out.is_contiguous() and _overlaps_itself(out):
+    if overlaps_itself(out):
         raise ValueError(f"out overlaps itself: it has shape {tuple(out.shape)} and strides {out.stride()}")
     return layout
 
 
-def reaches_of(given: Tensors) -> tuple[Reach, ...]:
+def reaches_of(given: Tensors) -> list[Reach]:
     """For `check_memory`. A subclass that wraps other tensors claims a storage, but at no address."""
     holding = {key: tensor for key, tensor in given.items() if tensor.numel() and not tensor.is_meta}
     for key, tensor in holding.items():
         if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
             raise ValueError(f"{key} has no memory: its storage was freed, or it only stands for another tensor")
-    return tuple(Reach(key, _span(tensor), tensor.itemsize) for key, tensor in holding.items())
+    return [(key, span_of(tensor.shape, tensor.stride()), tensor.itemsize) for key, tensor in holding.items()]
 
 
 def check_memory(given: Tensors, reaches: Iterable[Reach]) -> None:
@@ -110,18 +105,19 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    return start, start + _span(tensor) * tensor.itemsize
+    return start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
-def _span(tensor: torch.Tensor) -> int:
-    """The elements from the tensor's first to its last."""
-    strides = tensor.stride()
-    span: int = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last."""
+    span: int = 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
     return span
 
 
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
+def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether some dimension fails to step past all that the dimensions of smaller stride span."""
+    if tensor.is_contiguous():
+        return False
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < span:

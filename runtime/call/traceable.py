@@ -12,7 +12,7 @@ from fmhagen.runtime.call import autograd, checks, gradients, ops, route
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.declared import Declared, by_key
 from fmhagen.runtime.call.kernel import Call, Kernel, Result
-from fmhagen.runtime.call.memo import Memo
+from fmhagen.runtime.call.memo import Memo, Prepared
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.partial import Partial
@@ -39,13 +39,13 @@ class TraceableKernel(Kernel):
             return Partial(out, first, second)
         return (out, first) if return_lse else out
 
-    def _prepare(self, given: Tensors, options: tuple[bool, int | None]) -> Call:
+    def _prepare(self, given: Tensors, options: tuple[bool, int | None]) -> Prepared[Call]:
         autograd.refuse_out(given)
         if not (self.backward and autograd.needing_gradient(given)):
-            return functools.partial(self.run, self.recipe(given, options))
+            return self.recipe(given, options).then(self.bound)
         return_lse, num_splits = options
         with torch.no_grad():
-            recipe = self.recipe(given, (return_lse or self.normalized, num_splits))
+            launch = self.recipe(given, (return_lse or self.normalized, num_splits)).then(self.bound)
         keywords = {
             "key": self.key,
             "scale": None,
@@ -55,7 +55,7 @@ class TraceableKernel(Kernel):
         }
         kernel = None if given["q"].is_meta else self.backward
         step = autograd.Step(torch.ops.fmhagen.launch, tuple(given), keywords, kernel)
-        return autograd.differentiable(functools.partial(self.run, recipe), step)
+        return launch.then(functools.partial(autograd.differentiable, step=step))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

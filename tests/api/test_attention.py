@@ -343,3 +343,8 @@ def test_sdpa_refuses_what_it_cannot_do(changes, message, loads):
     arguments = dict(zip(("query", "key", "value"), random(3, 1, 2, 9, 64), strict=True))
     with pytest.raises(ValueError, match=message):
         fmhagen.scaled_dot_product_attention(**arguments | changes)
+
+
+def test_sdpa_names_what_is_no_tensor():
+    with pytest.raises(TypeError, match=r"value must be a torch\.Tensor, not list"):
+        fmhagen.scaled_dot_product_attention(*random(2, 1, 2, 9, 64), [1.0])

@@ -2,7 +2,7 @@
 
 import torch
 
-from fmhagen.runtime.call.memo import Memo
+from fmhagen.runtime.call.memo import Memo, Prepared
 
 
 def zeros(dtype=torch.bfloat16, strides=(8, 1), offset=0):
@@ -14,7 +14,7 @@ def counting(k):
     memo, numbers = Memo(), iter(range(1, 1000))
 
     def work_out(given, options):
-        return next(numbers)
+        return Prepared(next(numbers))
 
     return lambda q, *options: memo.if_plain(work_out, {"q": q, "k": k}, options)
 
