@@ -1,7 +1,7 @@
 """What fmhagen costs a PyTorch program, and what it gains a model. Run as `python -m benchmarks.pytorch`.
 
 load: the time to load a kernel from FMHAGEN_BUNDLE, or from the cache, which a first run fills.
-host: the host's time for a warm call, beside torch's SDPA.
+host: the host's time for a warm call, beside torch's SDPA, and for a call with a new shape.
 prefill: a Gemma 4 text model on 16k tokens, under each attention that Transformers offers for it.
 """
 
@@ -10,7 +10,7 @@ import functools
 import importlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,10 @@ from torch.nn.functional import scaled_dot_product_attention
 import fmhagen
 from fmhagen.runtime.call.kernel import Kernel
 
+Step = dict[str, Any]  # the arguments of one call
+
 TOKENS = 16384
+STEPS = 4096  # more than `host_seconds` makes calls
 SMALL_BLOCKS = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}  # the best found for head_dim 512
 # Each is an attn_implementation and further arguments of the model. FlashAttention refuses head_dim 512.
 ATTENTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -56,9 +59,36 @@ def host() -> None:
         print(f"{seq_q} queries, {seq_k} keys")
         for name, seconds in host_seconds(_host_calls(q, k, v, kernel)).items():
             print(f"  {name:<30} {seconds * 1e6:5.1f} us")
-    caches = iter([(k[:, :n], v[:, :n]) for n in range(4096, 8192)])
-    (seconds,) = host_seconds({"": lambda: fmhagen.attention(q, *next(caches))}).values()
-    print(f"attention, on a length that it has not seen: {seconds * 1e6:.0f} us")
+    for title, steps in (("a dense cache that grows", _growing_cache()), ("a ragged, paged step", _serving_steps())):
+        print(f"attention on {title}")
+        for name, seconds in host_seconds(_step_calls(steps)).items():
+            print(f"  {name:<30} {seconds * 1e6:5.1f} us")
+
+
+def _step_calls(steps: Sequence[Step]) -> dict[str, Callable[[], object]]:
+    unseen = iter(steps[1:])
+    return {"warm": lambda: fmhagen.attention(**steps[0]), "a new shape": lambda: fmhagen.attention(**next(unseen))}
+
+
+def _growing_cache() -> list[Step]:
+    (q, _, _), (_, k, v) = _inputs(1), _inputs(2 * STEPS)
+    return [{"q": q, "k": k[:, :length], "v": v[:, :length]} for length in range(STEPS, 2 * STEPS)]
+
+
+def _serving_steps() -> list[Step]:
+    """No two have both the same batch and the same tokens. Each is a prompt, then sequences of one query."""
+    page, pages, most = 64, 16, 64
+    q = _inputs(page * pages)[0][0]
+    _, k, v = (each.view(-1, page, *q.shape[1:]) for each in _inputs(most * pages * page))
+    table = torch.arange(most * pages, dtype=torch.int32, device=q.device).view(most, pages)
+    lengths = torch.full_like(table[:, 0], page * pages)
+    steps = []
+    for index in range(STEPS):
+        batch, tokens = 1 + index % most, 512 + index // most
+        starts = torch.tensor([0, *range(tokens - batch + 1, tokens + 1)], dtype=torch.int32, device=q.device)
+        batched = {"cu_seqlens_q": starts, "seqlens_k": lengths[:batch], "page_table": table[:batch]}
+        steps.append({"q": q[:tokens], "k": k, "v": v, "causal": True, **batched})
+    return steps
 
 
 def _host_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: Kernel) -> dict[str, Callable[[], object]]:
