@@ -8,6 +8,8 @@ from pathlib import Path
 import jinja2
 from jinja2.ext import Extension
 
+from ..families.family import SPLIT_QUERIES
+from ..families.hopper.rules import JOB_WORDS
 from ..model.program import Program
 from ..report.explain import describe
 from ..spec import expressions
@@ -29,7 +31,7 @@ def render(program: Program) -> str:
         "plan": plan,
         "a": a,
         "tensors": functools.partial(words.tensors, program.arguments),
-        "q_loader": functools.partial(words.q_loader, a),
+        "q_loader": functools.partial(words.q_loader, plan),
         "kv_loader": functools.partial(words.kv_loader, plan),
         "division": words.division(plan),
         "tile_fields": words.tile_fields(plan),
@@ -37,7 +39,7 @@ def render(program: Program) -> str:
         "mask": words.mask(a),
         "among_seen": f".among(*self.{words.seen_keys(a)})" if a.has_unseen_keys else "",
         "scaling": words.scaling(a, program.arguments),
-        "late_scale": "1.0" if a.adjusts_scores else "scale.late",  # what is left for the exponential's FMA
+        "late_scale": words.late_scale(a),
     }
     return link(lay_out(_environment().get_template(f"{program.family}/module.py.j2").render(context)))
 
@@ -62,7 +64,8 @@ def _environment() -> jinja2.Environment:
         optimized=False,  # folding constants takes longer than it saves
     )
     environment.globals.update(Variable=words.Variable, Variables=words.Variables)
+    environment.globals.update(SPLIT_QUERIES=SPLIT_QUERIES, JOB_WORDS=JOB_WORDS)
     environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
     environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
-    environment.filters.update(slope_code=words.slope_code)
+    environment.filters.update(slope_code=words.slope_code, with_maps=words.with_maps)
     return environment

@@ -51,25 +51,41 @@ def tensors(arguments: Iterable[Argument], part: Part | None = None) -> Variable
     return Variables(Variable(cute_name(argument.name), "cute.Tensor") for argument in chosen)
 
 
-def q_loader(a: Attention, rows: object, name: str = "q", tensor: str = "mQ") -> Variable:
+def q_loader(plan: Plan, rows: object, name: str = "q", tensor: str = "mQ") -> Variable:
+    a = plan.attention
+    if a.planned:
+        return Variable(name, "HeadGatherer", f"HeadGatherer({tensor}, work.seq.rows_per_token)")
     if a.decode:
         return Variable(name, "GroupLoader", f"group_loader({tensor}, work.seq.rows_per_token)")
     if a.varlen:
-        return Variable(name, "SpanLoader", f"span_loader({tensor}, {rows})")
+        return _span_loader(plan, name, tensor, rows)
     return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
 
 
 def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
     """`page_rows` must divide `rows`."""
+    if plan.attention.page == 1:
+        return Variable(name, "KeyGatherer", f"key_gatherer({tensor}, mPageTable)")
     if plan.attention.page:
-        return Variable(name, "PageLoader", f"page_loader({tensor}, {page_rows}, mPageTable)")
+        kind, make = ("CacheLoader", "cache_loader") if plan.gathers else ("PageLoader", "page_loader")
+        return Variable(name, kind, f"{make}({tensor}, {page_rows}, mPageTable)")
     if plan.attention.ragged_keys:
-        return Variable(name, "SpanLoader", f"span_loader({tensor}, {rows})")
+        return _span_loader(plan, name, tensor, rows)
     if plan.attention.has_unseen_keys:
         tensor = f"rows_between({tensor}, *work.{seen_keys(plan.attention)})"
     if plan.cluster > 1:
         return Variable(name, "PairLoader", f"pair_loader({tensor}, {rows})")
     return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
+
+
+def _span_loader(plan: Plan, name: str, tensor: str, rows: object) -> Variable:
+    kind, make = ("RaggedLoader", "ragged_loader") if plan.gathers else ("SpanLoader", "span_loader")
+    return Variable(name, kind, f"{make}({tensor}, {rows})")
+
+
+def with_maps(loaders: Variables) -> Variables:
+    """Those that have a tensor map."""
+    return Variables(loader for loader in loaders if loader.kind.endswith("Loader"))
 
 
 class Division(NamedTuple):
@@ -82,6 +98,7 @@ class Division(NamedTuple):
     longest_sequence: str  # the fields of the sequence that fills the tensors
     own_sequence: str  # those of one whose lengths have been read
     sequence: str  # where a tile gets its own
+    lengths: list[str]  # the fields in which sequences differ
 
 
 def division(plan: Plan) -> Division:
@@ -90,20 +107,24 @@ def division(plan: Plan) -> Division:
     starts = [*["q_start"] * a.varlen, *["k_start"] * a.packed_keys]
     longest = ["seqlen_q", "seqlen_k", *["Int32(0)"] * len(starts)]
     own = ["seqlen_q" if a.varlen else "self.seq.seqlen_q", "seqlen_k", *starts]
+    rows_per_token = "group" if a.planned else "(group + 7) & ~7"
     return Division(
         order=_order(plan),
         head=head,
         flat=head if a.varlen else "batch_head",
         divisors=[*["splits"] * a.decode, *[f"{head}s"] * (not a.varlen)],
-        longest_sequence=", ".join([*longest, *["cute.FastDivmodDivisorV2((group + 7) & ~7)"] * a.decode]),
-        own_sequence=", ".join([*own, *["self.seq.rows_per_token"] * a.decode]),
+        longest_sequence=", ".join([*longest, *[f"cute.FastDivmodDivisorV2({rows_per_token})"] * a.splits_keys]),
+        own_sequence=", ".join([*own, *["self.seq.rows_per_token"] * a.splits_keys]),
         sequence="self.sequence(batch)" if a.ragged_keys else "self.seq",
+        lengths=[*["seqlen_q"] * (a.varlen or a.planned), *["seqlen_k"] * (a.ragged_keys or a.splits_keys), *starts],
     )
 
 
 def tile_fields(plan: Plan) -> list[str]:
     always = ["first_row", "head", "kv_head", "batch", "last_kv", "steps"]
-    return [*always, *["split"] * plan.attention.decode, *["v_slice"] * (plan.v_slices > 1)]
+    a = plan.attention
+    others = {"split": a.decode, "partial": a.planned, "v_slice": plan.v_slices > 1, "teams": plan.deals_teams}
+    return [*always, *(name for name, present in others.items() if present)]
 
 
 def mask(a: Attention) -> str:
@@ -121,6 +142,13 @@ def scaling(a: Attention, arguments: Iterable[Argument]) -> Variable:
     if a.adjusts_scores:
         return Variable("logits", "Logits", f"Logits({', '.join(['Float32(scale)', *_names(arguments, 'logits')])})")
     return Variable("scale", "Scale", "split_scale(Float32(scale))")
+
+
+def late_scale(a: Attention) -> str:
+    """What is left for the exponential's FMA."""
+    if a.score is not None:
+        return "1.0"
+    return "scale.late" if a.softcap is None else "SOFTCAP * LOG2_E"
 
 
 def declaration(argument: Argument) -> str:

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from ..model.arguments import Argument
 from ..model.attention import Attention
 from ..model.plan import Kernel, Plan
 from ..spec.errors import Key
 from ..spec.schema import Spec
 
 Knobs = Mapping[Key, tuple[object, ...]]
+
+SPLIT_QUERIES = 8  # `num_splits` splits the sequences that have no more than these
+_TABLE_WORDS = 7  # of a row of a plan's table, before the sequence's starts
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,28 @@ class Family:
 
 
 def with_helpers(plan: Plan) -> tuple[Kernel, ...]:
-    """A forward kernel, after the one that orders a ragged batch and before the one that merges decode's splits."""
-    sort, combine = Kernel(name="sort_sequences"), Kernel(name="combine")
-    return (*[sort] * plan.attention.varlen, plan, *[combine] * plan.attention.decode)
+    """A forward kernel, after those that prepare its order and before the one that merges its splits."""
+    a = plan.attention
+    if a.planned:
+        return _planning(plan), plan, Kernel(name="merge")
+    tickets = Argument("tickets", "scratch", "int32", (4,), "whole")
+    return (
+        *[Kernel(name="sort_sequences")] * a.varlen,
+        *[Kernel(name="reset_tickets", scratch=(tickets,))] * (a.order == "dynamic"),
+        plan,
+        *[Kernel(name="combine")] * a.decode,
+    )
+
+
+def _planning(plan: Plan) -> Kernel:
+    """The partial results have room for two tiles a CTA, or for all that `num_splits` can ask."""
+    a = plan.attention
+    tokens = "tokens_q" if a.varlen else "batch * seq_q"
+    chosen = f"min({tokens} * heads_q, {2 * plan.tile_q}) * sm_count"
+    asked = f"min({tokens}, {SPLIT_QUERIES} * batch) * heads_q * num_splits"
+    table = ("batch + 1", _TABLE_WORDS + a.varlen + a.packed_keys)
+    scratch = (
+        Argument("table", "scratch", "int32", table, "whole", ("division", "work")),
+        Argument("partials", "scratch", "fp32", ("partial_rows", a.head_dim_v + 8), "whole"),
+    )
+    return Kernel(name="plan_work", scratch=scratch, sizes=(("partial_rows", f"max({chosen}, {asked})"),))

@@ -63,7 +63,7 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
         (a.lse, Argument("lse", "output", "fp32", statistic, "rows", ("results",))),
         (not a.normalize, Argument("row_max", "output", "fp32", statistic, "rows", ("results",))),
         (not a.normalize, Argument("row_sum", "output", "fp32", statistic, "rows", ("results",))),
-        (a.varlen, Argument("order", "scratch", "int32", ("batch + 1", 2), "whole", ("division",))),
+        (a.varlen and not a.planned, Argument("order", "scratch", "int32", ("batch + 1", 2), "whole", ("division",))),
         # A row holds O, its maximum and its sum, in whole 32-byte sectors.
         (a.decode, Argument("splits", "scratch", "fp32", (splits, *rows, a.head_dim_v + 8), "tma", ("division",))),
     ]

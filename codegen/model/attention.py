@@ -10,7 +10,7 @@ from .allocator import round_up
 from .hardware import ELEMENTS, Element
 from .rules import choose, refuse_if_set
 
-PAGE_ROWS = (16, 32, 64)
+PAGE_ROWS = (16, 32, 64, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,16 @@ class Attention:
     cache: str
     page: int | None  # rows of one copy from a paged cache
     decode: bool
+    order: str
+
+    @property
+    def planned(self) -> bool:
+        return self.order == "planned"
+
+    @property
+    def splits_keys(self) -> bool:
+        """Whether a sequence's keys may be split among CTAs. A tile's rows are then a group's heads, token by token."""
+        return self.decode or self.planned
 
     @property
     def element(self) -> Element:
@@ -55,7 +65,7 @@ class Attention:
     @property
     def triangular(self) -> bool:
         """Whether later Q tiles see ever more keys, so that the order of tiles decides the balance."""
-        return self.mask.left is None and self.mask.right is not None and not self.decode
+        return self.mask.left is None and self.mask.right is not None and not self.splits_keys
 
     @property
     def adjusts_scores(self) -> bool:
@@ -78,7 +88,7 @@ class Attention:
     @property
     def tiled_output(self) -> bool:
         """Whether a tile of O is a box of a 16-bit tensor, which TMA can store."""
-        return self.normalize and not (self.decode or self.varlen)
+        return self.normalize and not (self.splits_keys or self.varlen)
 
     @property
     def padded_qk(self) -> int:
@@ -130,6 +140,7 @@ def read_attention(spec: Spec) -> Attention:
         cache=spec.cache,
         page=choose(("tiler", "page"), spec.tiler.page, PAGE_ROWS, "rows")[0] if spec.cache == "paged" else None,
         decode=spec.decode,
+        order=_read_order(spec),
     )
 
 
@@ -141,7 +152,17 @@ def read_differentiated(spec: Spec) -> Attention:
     if spec.softmax.lse is False:
         fixes = [Fix(("softmax",), {"lse": None}), Fix((), {"backward": None})]
         raise Refusal(("backward",), "`backward` needs the LSE, which `softmax.lse: false` leaves out", fixes=fixes)
-    return replace(attention, decode=False, v_is_k=False, normalize=True, lse=True)
+    return replace(attention, decode=False, order="static", v_is_k=False, normalize=True, lse=True)
+
+
+def _read_order(spec: Spec) -> str:
+    key, order = ("schedule", "order"), spec.schedule.order
+    if order == "planned" and spec.decode:
+        message = "`decode` has no effect: a planned order packs heads and splits keys by itself"
+        raise Refusal(("decode",), message, fixes=[Fix((), {"decode": None})])
+    if spec.batch == "varlen":
+        choose(key, order, ["planned", "static"], "with a ragged batch")
+    return order
 
 
 def _read_score(spec: Spec) -> expressions.Expression | None:

@@ -14,6 +14,7 @@ class Kernel:
 
     name: str
     scratch: tuple[Argument, ...] = ()  # that this kernel is the first to write
+    sizes: tuple[tuple[str, str], ...] = ()  # of scratch: arithmetic over the inputs' dimensions and earlier sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,21 @@ class Plan(Kernel):
     @property
     def tiles_end_aligned(self) -> bool:
         """Whether a sequence's first Q tile is the one that is not full."""
+        return False
+
+    @property
+    def deals_teams(self) -> bool:
+        """Whether a tile takes only as many teams as it has rows for."""
+        return False
+
+    @property
+    def gathers(self) -> bool:
+        """Whether some tiles arrive by cp.async."""
+        return self.attention.page == 1
+
+    @property
+    def hardware_tanh(self) -> bool:
+        """Whether the softcap can do with the GPU's own tanh."""
         return False
 
     @property

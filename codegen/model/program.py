@@ -25,6 +25,10 @@ class Program:
         return tuple(kernel for kernel in self.kernels if isinstance(kernel, Plan))
 
     @property
+    def sizes(self) -> tuple[tuple[str, str], ...]:
+        return tuple(size for kernel in self.kernels for size in kernel.sizes)
+
+    @property
     def main(self) -> Plan:
         """The kernel that the spec's tiles and memory keys describe."""
         return self.plans[0]

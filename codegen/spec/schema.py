@@ -93,7 +93,7 @@ class Tiler(Section):
     q: Size | None = key(None, "Query rows that a CTA works on at a time.")
     kv: Size | None = key(None, "Keys of one step.")
     v: Size | None = key(None, "sm_100a: columns of V for one pass over the keys. A wider V takes several passes.")
-    page: Size | None = key(None, "Rows of one copy from a paged cache. The cache's page size must be a multiple.")
+    page: Size | None = key(None, "Rows of one copy from a paged cache, whose page size must be a multiple. 1 fits any.")
 
 
 class Operands(Section):
@@ -172,6 +172,11 @@ class Softmax(Section):
 
 class Schedule(Section):
     cluster: Size | None = key(None, "CTAs that share each load of K and V: 1, or on sm_90a also 2.")
+    order: Annotated[Literal["static", "dynamic", "planned"], Word] = key(
+        "static",
+        "`static` deals the tiles in advance. On sm_90a, `dynamic` deals them as CTAs come free, and `planned` also "
+        "packs grouped heads and splits long sequences, going by the lengths on the GPU. Both add scratch arguments.",
+    )
 
 
 class BackwardTiler(Section):

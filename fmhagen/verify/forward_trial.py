@@ -7,17 +7,22 @@ from typing import Any
 import torch
 
 from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.interface import Interface
 from fmhagen.runtime.partial import Partial, merge
 from fmhagen.verify.inputs import Arguments, Inputs, keywords
 from fmhagen.verify.judge import Expected
 from fmhagen.verify.trial import Trial
 
 
+def splits_keys(interface: Interface) -> bool:
+    return interface.decode or interface.planned
+
+
 class ForwardTrial(Trial):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel, kernel.interface)
         self.kernel = self._watched(kernel)
-        self.split_counts = (1, 2) if self.interface.decode else (None,)  # each way in which rows can leave
+        self.split_counts = (1, 2) if splits_keys(self.interface) else (None,)  # each way in which rows can leave
 
     def call(self, arguments: Arguments, ctas: int | None = None, **options: Any) -> tuple[torch.Tensor, ...]:
         kernel = self.kernel.limited_to(ctas) if ctas else self.kernel
@@ -29,7 +34,7 @@ class ForwardTrial(Trial):
 
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> torch.Tensor:
         """Returns the normalized output."""
-        if self.interface.decode and options.get("num_splits") is None:
+        if splits_keys(self.interface) and options.get("num_splits") is None:
             self._check_split(inputs, note, arguments, options)
         label = self.label(inputs, note, options)
         result = self.call(arguments or self.lay_out(inputs), **options)

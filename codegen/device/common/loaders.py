@@ -41,6 +41,9 @@ class Rows(NamedTuple):
     def has(self, row: Int32) -> Boolean:
         return (self.start <= row) & (row < self.end)
 
+    def cover(self, count: int) -> Boolean:
+        return (self.start <= 0) & (self.end >= count)
+
     def cut(self, first: Int32, count: int) -> Boolean:
         """Whether they start or end among the `count` rows from `first`."""
         return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)

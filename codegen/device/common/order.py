@@ -1,7 +1,7 @@
 """The order in which persistent workers (CTAs, or clusters of them) take Q tiles.
 
-A worker's place in an order is a cursor: `start`, then `after` for as long as `has`. Nothing is shared at run time,
-so every warp role walks the order on its own and a launch needs no workspace.
+A worker's place in an order is a cursor: `start`, then `after` for as long as `has`. That shares nothing at run time,
+and needs no workspace. A worker that draws its jobs takes instead the `tiles_from` the `start` of each.
 """
 
 from typing import NamedTuple
@@ -15,17 +15,20 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers
+
+    def tiles_from(self, cursor: Int32) -> Int32:
+        return Int32(1)
 
     def locate(self, cursor: Int32) -> tuple[Int32, Int32]:
         """The head, counted through the batch, and the Q tile in it."""
@@ -62,11 +65,14 @@ class FoldedOrder(NamedTuple):
 
     def after(self, cursor: Int32) -> Int32:
         job = cursor >> 1
-        _, short_tile = self.locate(cursor | 1)
-        second_due = ((cursor & 1) == 0) & (job < self.folded_jobs) & (short_tile >= 0)
         turns, _ = divmod(job, self.per_round)
         next_job = 2 * (turns + 1) * self.workers - 1 - job
-        return choose(second_due, cursor + 1, 2 * next_job)
+        return choose(self.tiles_from(cursor) > 1, cursor + 1, 2 * next_job)
+
+    def tiles_from(self, cursor: Int32) -> Int32:
+        """What is left of its job."""
+        _, short_tile = self.locate(cursor | 1)
+        return 1 + Int32(((cursor & 1) == 0) & ((cursor >> 1) < self.folded_jobs) & (short_tile >= 0))
 
     def locate(self, cursor: Int32) -> tuple[Int32, Int32]:
         """The head, counted through the batch, and the Q tile in it. Of an odd number, the longest has no partner."""

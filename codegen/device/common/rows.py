@@ -80,6 +80,12 @@ def unpack_splits(splits: cute.Tensor, head_dim: int) -> Splits:
     return Splits(outs, splits[None, None, None, head_dim], splits[None, None, None, head_dim + 1])
 
 
+def unpack_partials(partials: cute.Tensor, head_dim: int, end: Int32) -> Splits:
+    """The rows up to `end` of a planned kernel's. A place names its row as its batch, whatever its token and head."""
+    layout = cute.make_layout((end, 1, 1, head_dim + 8), stride=(partials.stride[0], 0, 0, 1))
+    return unpack_splits(cute.make_tensor(partials.iterator, layout), head_dim)
+
+
 @cute.jit
 def merge_splits(
     outs: cute.Tensor, maxima: cute.Tensor, sums: cute.Tensor, place: Place, batches: Int32, column: Int32

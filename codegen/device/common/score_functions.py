@@ -29,8 +29,13 @@ def score_reciprocal(x: cute.TensorSSA) -> cute.TensorSSA:
 
 
 def score_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
-    """The hardware's tanh is off by 2^-11, which a softcap of 50 would turn into 2% of a weight."""
+    """Where the error of `hardware_tanh` might be multiplied by too much."""
     return 1.0 - 2.0 * score_reciprocal(exp2(x * (2 * LOG2_E)) + 1.0)
+
+
+def hardware_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
+    """One instruction. The PTX ISA promises a relative error of 2^-11, and Hopper's is below 2^-16."""
+    return cute.math.tanh(x, fastmath=True)
 
 
 def score_min(x: cute.TensorSSA, y: cute.TensorSSA) -> cute.TensorSSA:

@@ -52,21 +52,22 @@ class WarpStorer(NamedTuple):
     atom: cute.CopyAtom
     tensor: cute.Tensor
 
-    @cute.jit
     def store(self, values: cute.Tensor, buffers: cute.Tensor, team: Int32, where: Box) -> None:
         warp_in_team = cute.arch.warp_idx() & 3
         buffer, row = buffers[None, None, 4 * team + warp_in_team], where.row + 16 * warp_in_team
         halves = a_operand(buffer.element_type, cute.round_up(2 * cute.size(values), 16))
-        cute.make_tensor(halves.iterator, values.shape).store(to_output(values.load(), buffer.element_type))
+        halves.fill(0.0)
+        for group in range(cute.size(values) // 4):  # as one vector of no whole steps, they would go through memory
+            eight_columns = cute.local_tile(values, (4,), (group,)).load()
+            cute.make_tensor(halves.iterator + 4 * group, 4).store(to_output(eight_columns, buffer.element_type))
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
         store_a(halves, buffer)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
-        if row >= 0:
-            plane = self.tensor[None, None, where.head, where.batch]
-            for smem, gmem in block_pairs(self.atom, buffer, plane, (row, 0), 16):
-                cute.copy(self.atom, smem, gmem)
+        plane = self.tensor[None, None, where.head, where.batch]
+        for smem, gmem in block_pairs(self.atom, buffer, plane, (row, 0), 16):
+            cute.copy(self.atom, smem, gmem)
         cute.arch.cp_async_bulk_commit_group()
 
 

@@ -143,13 +143,18 @@ def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
 
 
-def take_turn(team: Int32) -> None:
+@cute.jit
+def take_turn(team: Int32, in_turns: Boolean) -> None:
     """Waits until the team before this one has started its GEMMs."""
-    cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
+    if in_turns:
+        cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
 
 
-def pass_turn(team: Int32, teams: int) -> None:
-    cute.arch.barrier_arrive(barrier_id=1 + choose(team == teams - 1, 0, team + 1), number_of_threads=256)
+@cute.jit
+def pass_turn(team: Int32, teams: cutlass.Constexpr[int], in_turns: Boolean) -> None:
+    barrier = 1 + choose(team == teams - 1, 0, team + 1)
+    if in_turns:
+        cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=256)
 
 
 def sync_team(team: Int32) -> None:

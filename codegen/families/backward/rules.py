@@ -26,7 +26,6 @@ Sizes = Mapping[str, str]
 @dataclass(frozen=True, kw_only=True)
 class BackwardPlan(HopperPlan):
     deterministic: bool  # always, and not only when a call asks
-    sizes: tuple[tuple[str, str], ...]
     visits_unseeing_rows: bool  # whether a Q tile that sees no key has a job all the same
     q_source: str = "smem"
     rescale_threshold: float = 0.0

@@ -66,6 +66,7 @@ def plan_sm100(spec: Spec, attention: Attention) -> Sm100Plan:
 def _check_fixed_choices(spec: Spec) -> None:
     choose(("operands", "q"), spec.operands.q, ["smem"], _ON_ARCH)
     choose(("schedule", "cluster"), spec.schedule.cluster, [1], _ON_ARCH)
+    choose(("schedule", "order"), spec.schedule.order, ["static"], _ON_ARCH)
     if spec.operands.p == "smem":
         refuse_if_set(("tmem", "p"), spec.tmem.regions.get("p"), "P is in SMEM")
     for name, size in spec.head_dim:

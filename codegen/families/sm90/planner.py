@@ -11,13 +11,14 @@ from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, HopperPlan, cluster_size, refuse_blackwell_keys
+from ..hopper.rules import TEAM_ROWS, ForwardPlan, board_request, cluster_size, dealing_channels, refuse_blackwell_keys
 
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
 BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
+DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
 MAX_KV_STAGES = 16
 NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
 
@@ -44,7 +45,7 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90Plan(HopperPlan):
+class Sm90Plan(ForwardPlan):
     @property
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
@@ -65,8 +66,15 @@ class Sm90Plan(HopperPlan):
 
     @property
     def prefetches_q(self) -> bool:
-        a = self.attention
-        return self.q_source == "smem" and not (a.ragged_keys or a.decode)
+        return not (self.gathers or self.attention.decode) and self.channel("q").stages == self.teams
+
+    @property
+    def v_has_warp(self) -> bool:
+        return _v_has_warp(self.attention, self.channel("kv").stages)
+
+    @property
+    def deals_teams(self) -> bool:
+        return True
 
     @property
     def tiles_end_aligned(self) -> bool:
@@ -100,7 +108,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
-    step = attention.page or attention.element.mma_depth
+    step = max(attention.page or 1, attention.element.mma_depth)
     if keys[0] % step or keys[0] > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
@@ -111,7 +119,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
 
 def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
     """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can."""
-    busy = attention.adjusts_scores or attention.ragged_keys or attention.mask.left is not None
+    busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
     for spare in (BUSY_SPARE_REGISTERS if busy else SPARE_REGISTERS, SPARE_REGISTERS):
         if fitting := [shape for shape in shapes if shape.operand_registers(attention) + spare <= shape.registers]:
             return fitting
@@ -129,20 +137,28 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
 
 
 def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> Sm90Plan:
-    """Spends SMEM on `least_stages`, then on staging O, then on more stages. The plan may not fit."""
+    """Spends SMEM on `least_stages`, on staging O, on a deep ring, on more Q, and on more stages. It may not fit."""
     given = spec.smem.kv.stages
     if given and not 2 <= given <= MAX_KV_STAGES:
         message = f"`smem.kv.stages` must be from 2 to {MAX_KV_STAGES}: a turn reads two slots"
         raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": None})])
     cluster, roles = cluster_size(spec, attention, wanted=1), _roles(shape)
 
-    def layout(stages: int, staged: bool) -> MemoryMap:
-        return place(SMEM, _requests(attention, shape, _channels(roles, shape, stages, cluster), staged))
+    def channels(stages: int, q_stages: int) -> tuple[Channel, ...]:
+        return _channels(attention, roles, shape, (q_stages, stages), cluster)
 
-    least = given or least_stages
-    staged = attention.tiled_output and layout(least, True).fits
-    room = SMEM.capacity - (smallest := layout(least, staged)).used
+    def layout(stages: int, q_stages: int, staged: bool) -> MemoryMap:
+        return place(SMEM, _requests(attention, shape, channels(stages, q_stages), staged))
+
+    # A lone team always has two slots, since no other's turn hides the load of its next Q.
+    least, q_stages = given or least_stages, max(shape.teams, 2)
+    staged = attention.tiled_output and layout(least, q_stages, True).fits
+    if layout(given or DEEP_KV_STAGES, 2 * shape.teams, staged).fits:
+        q_stages = 2 * shape.teams
+    room = SMEM.capacity - (smallest := layout(least, q_stages, staged)).used
     stages = given or min(least + max(room, 0) // smallest["kv"].stride, MAX_KV_STAGES)
+    if not given and _v_has_warp(attention, stages - 1) and stages > AMPLE_KV_STAGES:
+        stages -= 1
     return Sm90Plan(
         attention=attention,
         tile_q=shape.tile_q,
@@ -153,29 +169,36 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
         rescale_threshold=rescale_threshold(spec),
         cluster=cluster,
         roles=roles,
-        channels=_channels(roles, shape, stages, cluster),
-        smem=layout(stages, staged),
+        channels=channels(stages, q_stages),
+        smem=layout(stages, q_stages, staged),
     )
 
 
 def _roles(shape: Shape) -> tuple[Role, Role]:
-    load = Role("load", 0, WARPGROUP_WARPS, REGISTERS[shape.teams][0], "TMA loads, by one warp")
+    load = Role("load", 0, WARPGROUP_WARPS, REGISTERS[shape.teams][0], "loads, and a warp that deals the tiles")
     job = "Q K', softmax, P V and the stores, 64 rows a team"
     return load, Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, shape.registers, job)
 
 
-def _channels(roles: tuple[Role, Role], shape: Shape, stages: int, cluster: int) -> tuple[Channel, Channel]:
-    """Each team has a Q slot. A lone team has two, since no other's turn hides the load of its next Q."""
-    load, attend = roles
+def _v_has_warp(attention: Attention, stages: int) -> bool:
+    """Pages and the ends of sequences are too much work for one warp. Two must keep to slots of their own."""
+    return attention.ragged_keys and not attention.v_is_k and stages % 2 == 0
+
+
+def _channels(
+    attention: Attention, roles: tuple[Role, Role], shape: Shape, stages: tuple[int, int], cluster: int
+) -> tuple[Channel, ...]:
+    (load, attend), (q_stages, kv_stages) = roles, stages
     return (
-        Channel("q", max(shape.teams, 2), Party(load, "role"), Party(attend, "warp", teams=shape.teams)),
-        Channel("kv", stages, Party(load, "role"), Party(attend, "warp", ctas=cluster)),
+        *dealing_channels(attention, roles, 2 + _v_has_warp(attention, kv_stages), cluster),
+        Channel("q", q_stages, Party(load, "role"), Party(attend, "warp", teams=shape.teams)),
+        Channel("kv", kv_stages, Party(load, "role"), Party(attend, "warp", ctas=cluster)),
     )
 
 
-def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, Channel], staged: bool) -> list[Request]:
+def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...], staged: bool) -> list[Request]:
     """The ring comes last, so that its depth moves nothing else."""
-    q, kv = channels
+    *_, q, kv = channels
     tiles = {"q": (TEAM_ROWS * attention.padded_qk, q.stages)}
     if shape.p_source == "smem":
         tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
@@ -184,6 +207,7 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, Chann
     tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
     width = attention.element.bytes
     return [
+        board_request(),
         *barrier_requests(channels),
         *(Request(name, size * width, ("smem", "kv"), n, SWIZZLE_ALIGN) for name, (size, n) in tiles.items()),
     ]

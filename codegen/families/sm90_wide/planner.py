@@ -9,7 +9,7 @@ from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, HopperPlan, cluster_size, refuse_blackwell_keys
+from ..hopper.rules import TEAM_ROWS, ForwardPlan, board_request, cluster_size, dealing_channels, refuse_blackwell_keys
 
 PADDED_V = 512  # narrower heads are padded with zeros in SMEM, and take as long
 MLA_QK = 576
@@ -17,13 +17,13 @@ TILE_KV = 64  # Q passes through K's ring, so the two tiles have one shape
 P_STAGES = 2
 Q_HELD = 384  # columns of Q in registers: with S, all that the score role's budget holds
 
-LOAD = Role("load", 0, WARPGROUP_WARPS, 24, "TMA loads: Q and K by one warp, V by another")
+LOAD = Role("load", 0, WARPGROUP_WARPS, 24, "loads, and a warp that deals the tiles")
 SCORE = Role("score", LOAD.end_warp, WARPGROUP_WARPS, 168, "Q K' and softmax")
 OUTPUT = Role("output", SCORE.end_warp, 2 * WARPGROUP_WARPS, 160, "P V and the stores, half of the columns a team")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sm90WidePlan(HopperPlan):
+class Sm90WidePlan(ForwardPlan):
     q_held: int
 
     @property
@@ -80,9 +80,11 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
     """`stages` counts whole tiles. Where V is not K, that is as many halves of K and as many of V."""
     p = Channel("p", P_STAGES, Party(SCORE, "thread"), Party(OUTPUT, "warp"))
     tma, output = Party(LOAD, "role"), Party(OUTPUT, "warp", ctas=cluster)
+    dealing = dealing_channels(attention, (LOAD, SCORE, OUTPUT), 1 if attention.v_is_k else 2, cluster)
     if attention.v_is_k:
-        return p, Channel("k", stages, tma, output)
-    return p, Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster)), Channel("v", stages, tma, output)
+        return *dealing, p, Channel("k", stages, tma, output)
+    k = Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster))
+    return *dealing, p, k, Channel("v", stages, tma, output)
 
 
 def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
@@ -91,6 +93,7 @@ def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [
         Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
+        board_request(),
         *barrier_requests(_channels(attention, stages, cluster)),
         Request("q", column * (_padded_qk(attention) - Q_HELD), key, align=SWIZZLE_ALIGN),
         Request("p", column * TILE_KV, key, P_STAGES, SWIZZLE_ALIGN),

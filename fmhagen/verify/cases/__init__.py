@@ -10,6 +10,7 @@ from typing import Any
 
 from fmhagen.runtime.interface import Direction, Interface
 from fmhagen.verify.cases import calls, gradients, jobs, sequences, shapes, unseen, values, views
+from fmhagen.verify.forward_trial import splits_keys
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,18 @@ _ALL = (
     Case(views.unaddressable_views),
     Case(views.large_offsets),
     Case(sequences.lengths, _has_lengths),
+    Case(sequences.short_sequences, only="forward"),
+    Case(sequences.mixed_steps, lambda interface: interface.planned, only="forward"),
     Case(sequences.wrong_lengths, lambda interface: interface.cache != "dense"),
     Case(sequences.wrong_offsets, lambda interface: interface.varlen, only="forward"),
     Case(gradients.wrong_offsets, lambda interface: interface.varlen, only="backward"),
     Case(sequences.pages, lambda interface: interface.cache == "paged", only="forward"),
     Case(sequences.wrong_pages, lambda interface: interface.cache == "paged", only="forward"),
-    Case(calls.split_counts, lambda interface: interface.decode, only="forward"),
-    Case(calls.batch_independence, lambda interface: interface.decode, only="forward"),
+    Case(calls.split_counts, splits_keys, only="forward"),
+    Case(calls.batch_independence, splits_keys, only="forward"),
     Case(calls.split_keys, _can_merge, only="forward"),
     Case(calls.repeatability),
+    Case(calls.side_by_side, only="forward"),
     Case(calls.wrong_tensors),
     Case(views.fenced),  # last, as nothing can run after a fault
 )

@@ -20,7 +20,7 @@ def split_counts(trial: ForwardTrial) -> None:
 
 def batch_independence(trial: ForwardTrial) -> None:
     """With the split count given, a sequence has the same bits alone as in a batch."""
-    inputs = trial.ragged([3, 1, 2], [2000, 77, 900], heads=(8, 2))
+    inputs = trial.ragged([3, 1, 2, 70 if trial.interface.planned else 4], [2000, 77, 900, 500], heads=(8, 2))
     for count in (1, 4):
         together, start = trial.call(trial.lay_out(inputs), num_splits=count), 0
         for index, length in enumerate(inputs.row_counts):
@@ -65,6 +65,31 @@ def repeatability(trial: Trial) -> None:
         torch.cuda.synchronize(trial.device)
     for name, again in repeats.items():
         trial.require(all(map(torch.equal, first, again)), f"{inputs}: {name} gave different bits")
+
+
+def side_by_side(trial: ForwardTrial) -> None:
+    """Calls that overlap on several streams, some of them replays of graphs, each give the bits of a call alone."""
+    inputs = trial.inputs(trial.size(700, 70), trial.size(1500, 150), batch=3, heads=(trial.size(16, 2), 2))
+    arguments, ctas = trial.lay_out(inputs), 30  # so that several calls fit the GPU at once
+    trial.check(inputs, arguments=arguments, ctas=ctas)
+    if trial.device.type != "cuda":
+        return
+    alone, results, graphs = trial.call(arguments, ctas), [], []
+    streams = [torch.cuda.Stream(trial.device) for _ in range(4)]
+    torch.cuda.synchronize(trial.device)
+    for stream in streams[:2]:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], stream=stream):
+            results.append(trial.call(arguments, ctas))
+    for _ in range(3):
+        for graph, stream, other in zip(graphs, streams[:2], streams[2:], strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+            with torch.cuda.stream(other):
+                results.append(trial.call(arguments, ctas))
+    torch.cuda.synchronize(trial.device)
+    same = all(all(map(torch.equal, alone, each)) for each in results)
+    trial.require(same, f"{inputs}: calls side by side gave different bits")
 
 
 def wrong_tensors(trial: Trial) -> None:

@@ -24,6 +24,30 @@ def lengths(trial: Trial) -> None:
         trial.check(trial.ragged(rows, keys, heads=(2, 1)))
 
 
+def short_sequences(trial: ForwardTrial) -> None:
+    """Tiles of a step or two with rows for only some of the teams, many to a CTA, among longer ones."""
+    for rows, keys in ((16, 16), (65, 40), (129, 150), (197, 197), (260, 77)):
+        trial.check(trial.inputs(rows, keys, batch=trial.size(9, 2), heads=(4, 2)), ctas=2)
+    seeded = random.Random(1)
+    tokens = [seeded.choice([1, 20, 64, 65, 130, 200, 420]) for _ in range(trial.size(40, 6))]
+    trial.check(trial.ragged(tokens, tokens, heads=(3, 3)), ctas=3)
+
+
+def mixed_steps(trial: ForwardTrial) -> None:
+    """What a server sends: prefills, chunks, speculative steps, decodes and empty slots, some long enough to split."""
+    long, seeded = trial.size(9000, 900), random.Random(2)
+    decodes = [seeded.randint(1, 700) for _ in range(trial.size(45, 3))]
+    steps = [
+        ([300, 0, 70, 5, 1, 0, *[1] * len(decodes)], [300, 0, long // 3, long // 2, long, 50, *decodes]),
+        ([1, 8, 9, 0], [long, long - 1, long // 2, long]),
+        ([130], [long]),
+    ]
+    for (rows, keys), heads in zip(steps, [(4, 2), (7, 1), (6, 2)], strict=True):
+        inputs = trial.ragged(rows, keys, heads=heads)
+        for ctas in (None, 5, 24):
+            trial.check(inputs, ctas=ctas)
+
+
 def wrong_lengths(trial: Trial) -> None:
     """A length is clamped to the cache. NaN surrounds the cache, so a read outside it shows."""
     capacity = 3 * (trial.interface.page or 67)
@@ -83,7 +107,8 @@ def pages(trial: Trial) -> None:
     inputs = trial.ragged([70, 1, 9], [777, 3 * page, page + 1], heads=(4, 2))
     for size in (2 * page, 3 * page, 16 * page):
         trial.check(inputs, f"pages of {size}", trial.lay_out(inputs, page_size=size))
-    trial.refuses("a wrong page size", ["k"], trial.lay_out(inputs, page_size=page + 1))
+    if page > 1:
+        trial.refuses("a wrong page size", ["k"], trial.lay_out(inputs, page_size=page + 1))
 
     for tensor in (inputs.k, inputs.v):
         tensor[1:] = tensor[0]
@@ -95,10 +120,10 @@ def pages(trial: Trial) -> None:
 def wrong_pages(trial: Trial) -> None:
     """A page number out of range reads as a page of zeros, also where it would wrap round to a real page."""
     page = trial.interface.page or 1
-    inputs = trial.inputs(70, 9 * page - 3, batch=2)
+    inputs = trial.inputs(70, 9 * page - 3 * (page > 3), batch=2)
     arguments = trial.lay_out(inputs, trial.among_nan)
     count = len(arguments["k"])
-    numbers = [-1, count, count + 1, 2**32 // page // 2 + 1, min(2**32 // page + 1, INT_MAX), INT_MAX, INT_MIN]
+    numbers = [-1, count, count + 1, min(2**32 // page // 2 + 1, INT_MAX), min(2**32 // page + 1, INT_MAX), INT_MAX, INT_MIN]
     for place, number in enumerate(numbers, start=2):
         arguments["page_table"][place % 2, place] = number
         for tensor in (inputs.k, inputs.v):

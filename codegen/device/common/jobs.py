@@ -4,11 +4,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from ..common.channel import Channel, smem_at, warp_arrive
-from ..common.order import choose
+from .channel import Channel, smem_at, warp_arrive
+from .order import choose
 
 
-def split(index: Int32, size: Int32) -> tuple[Int32, Int32]:
+def divide(index: Int32, size: Int32) -> tuple[Int32, Int32]:
     """divmod, of numbers that are not negative."""
     quotient = Int32(Uint32(index) // Uint32(size))
     return quotient, index - quotient * size
@@ -16,7 +16,7 @@ def split(index: Int32, size: Int32) -> tuple[Int32, Int32]:
 
 def parts_of(total: Int32, size: Int32) -> Int32:
     """The quotient, rounded up."""
-    return split(total + size - 1, size)[0]
+    return divide(total + size - 1, size)[0]
 
 
 def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
@@ -25,9 +25,9 @@ def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_ba
     The `last_bands` are walked as one.
     """
     last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
-    band = cutlass.min(split(index, abreast * depth)[0], last)
+    band = cutlass.min(divide(index, abreast * depth)[0], last)
     first = band * abreast
-    place, line = split(index - first * depth, choose(band == last, lines - first, abreast))
+    place, line = divide(index - first * depth, choose(band == last, lines - first, abreast))
     return first + line, place
 
 
