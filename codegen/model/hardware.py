@@ -53,6 +53,7 @@ class Architecture:
     mma: str  # the DSL's module for its tensor cores
     mma_rows: int
     rates: Rates
+    orders: tuple[str, ...]  # in which its kernels can deal their tiles
 
 
 ELEMENTS: dict[DType, Element] = {
@@ -60,6 +61,6 @@ ELEMENTS: dict[DType, Element] = {
     "fp16": Element(2, "Float16", headroom=8.0, has_narrow_range=True),
 }
 ARCHITECTURES: dict[Arch, Architecture] = {
-    "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),
-    "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28)),
+    "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14), ("static", "dynamic", "planned")),
+    "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28), ("static",)),
 }

@@ -11,6 +11,7 @@ import torch
 import yaml
 from torch import Tensor
 
+from fmhagen.api.choice import Schedules, schedules_for
 from fmhagen.codegen.check import try_plan
 from fmhagen.codegen.model.arguments import forward_arguments
 from fmhagen.codegen.model.attention import read_attention
@@ -24,8 +25,7 @@ from fmhagen.runtime.interface import Argument, members_of
 
 Window = int | Sequence[int | None] | None
 
-DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
-_PAGE_ROWS = (16, 64)  # the fewest and the most that one copy takes from a page
+_PAGE_ROWS = (16, 64)  # the fewest and the most that TMA takes from a page. Other pages are read row by row
 _DTYPE_NAMES = {DTYPES[name]: name for name in ELEMENTS}
 
 
@@ -61,23 +61,19 @@ class Traits(NamedTuple):
     varlen: bool
     padded: bool
     page_size: int | None
-    decode: bool
+    schedules: Schedules
     lse: bool
     backward: bool
 
 
-def choose_kernel(given: Tensors, options: Options) -> bool:
-    """Whether the decode kernel serves a call. All choice by extents is made here, anew for each shape."""
-    if options.decode is not None:
-        return options.decode
-    sequences = given["cu_seqlens_q"].numel() - 1 if "cu_seqlens_q" in given else 1
-    return given["q"].shape[-3] <= DECODE_TOKENS * sequences or options.num_splits is not None
+def _schedules(given: Tensors, options: Options) -> Schedules:
+    return schedules_for(given, options[:2], options.decode, options.num_splits is not None)
 
 
 def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
     """Whether a call has the traits of another of its kind. Its head dims are left for the kernel to compare."""
     return (
-        choose_kernel(given, options) == traits.decode
+        _schedules(given, options) == traits.schedules
         and _is_front_of(given["v"], given["k"]) == traits.v_is_k
         and (traits.page_size is None or traits.page_size == given["k"].shape[1])
     )
@@ -94,7 +90,6 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
         check_group("parameters", given["parameters"])
     try:
         q, k, v = given["q"], given["k"], given["v"]
-        decode = choose_kernel(given, options)
         return Traits(
             device=q.device,
             dtype=q.dtype,
@@ -110,7 +105,7 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             varlen="cu_seqlens_q" in given,
             padded="seqlens_k" in given,
             page_size=int(k.shape[1]) if "page_table" in given else None,
-            decode=decode,
+            schedules=_schedules(given, options),
             lse=options.return_lse or options.backward,
             backward=options.backward,
         )
@@ -145,7 +140,8 @@ def document_of(traits: Traits, arch: str) -> Document:
         "window": left is not None or bool(right),
         "varlen": traits.varlen,
         "paged": traits.page_size is not None,
-        "decode": traits.decode,
+        "decode": "decode" in values,
+        "planned": values.get("schedule") == {"order": "planned"},
     }
     words = [f"hd{traits.head_dim_qk}", values["dtype"], *(word for word, used in features.items() if used)]
     return parse_document(text, f"{'_'.join(words)}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.yaml")
@@ -184,6 +180,8 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     if traits.dtype not in _DTYPE_NAMES:
         raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
+    orders = next((each.orders for name, each in ARCHITECTURES.items() if name == arch), ("static",))
+    decode, order = next(each for each in traits.schedules if each.order in orders)
     values = {
         "arch": arch,
         "dtype": _DTYPE_NAMES[traits.dtype],
@@ -191,10 +189,11 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "mask": _mask(traits),
         "batch": "varlen" if traits.varlen else None,
         "cache": "paged" if paged else "padded" if traits.padded else None,
-        "decode": True if traits.decode else None,
+        "decode": decode or None,
         "tiler": None if traits.page_size is None else {"page": _page_rows(traits.page_size)},
         "operands": {"v": "k"} if traits.v_is_k else None,
         "softmax": _softmax(traits) or None,
+        "schedule": None if order == "static" else {"order": order},
         "backward": traits.backward or None,
     }
     return _without_none(values)
@@ -223,9 +222,7 @@ def _softmax(traits: Traits) -> dict[str, Any]:
 
 def _page_rows(page_size: int) -> int:
     fewest, most = _PAGE_ROWS
-    if page_size % fewest:
-        raise ValueError(f"k has pages of {page_size}, and the page size must be a multiple of {fewest}")
-    return math.gcd(page_size, most)
+    return 1 if page_size % fewest else math.gcd(page_size, most)
 
 
 def _is_front_of(v: Tensor, k: Tensor) -> bool:

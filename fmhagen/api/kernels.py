@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -52,7 +53,7 @@ def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Prep
 def backward_kernel(traits: Traits) -> BackwardKernel:
     """It is loaded only once a gradient is asked for."""
     if traits not in _BACKWARDS:
-        document, module = _derive(traits, loader.arch_of(traits.device), "backward")
+        document, module = _usable(traits, loader.arch_of(traits.device), "backward")
         serving.record(document.path, document.text)
         _BACKWARDS[traits] = cast(BackwardKernel, loader.load_target(Target(module), spec=document.text))
     return _BACKWARDS[traits]
@@ -91,15 +92,22 @@ def _load(traits: Traits, given: Tensors) -> Kernel:
     return _KERNELS[traits]
 
 
-def _usable(traits: Traits, arch: str) -> tuple[Document, Module]:
+def _usable(traits: Traits, arch: str, direction: Direction = "forward") -> tuple[Document, Module]:
+    """The best kernel for a call. If that is not compiled and may not be, the next that is."""
+    best = _derive(traits, arch, direction)
+    if serving.lacks(best[1]):
+        for other in _stand_ins(traits):
+            with contextlib.suppress(SpecError):
+                if not serving.lacks((found := _derive(other, arch, direction))[1]):
+                    return found
+    return best
+
+
+def _stand_ins(traits: Traits) -> Iterator[Traits]:
     """What was compiled for a call with gradients also serves it without, as a checkpoint or an evaluation needs."""
-    document, module = _derive(traits, arch)
-    if not traits.backward and serving.lacks(module):
-        with contextlib.suppress(SpecError):
-            trained = _derive(traits._replace(lse=True, backward=True), arch)
-            if not serving.lacks(trained[1]):
-                return trained
-    return document, module
+    for schedule in traits.schedules:
+        other = traits._replace(schedules=(schedule, *traits.schedules))
+        yield from dict.fromkeys([other, other._replace(lse=True, backward=True)])
 
 
 def _arch_for_meta() -> str:

@@ -57,8 +57,9 @@ class TorchAttention:
         return Kernel("fake", self.interface, self.launch, {torch.device("cpu"): 132}, emulated=True)
 
     def launch(self, layouts, *arguments):
-        *tensors, scale, self.sm_count = arguments
-        self.run(self.receive(layouts, tensors), scale)
+        count = len(self.interface.arguments)
+        scale, self.sm_count, *self.more_scalars = arguments[count:]
+        self.run(self.receive(layouts, arguments[:count]), scale)
 
     def receive(self, layouts, tensors):
         tensors = [

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...model.allocator import round_up
 from ...model.attention import Attention
-from ...model.hardware import MMA_MAX_N, WARPGROUP_WARPS
+from ...model.hardware import ARCHITECTURES, MMA_MAX_N, WARPGROUP_WARPS
 from ...model.plan import Plan
 from ...model.rules import choose, refuse_if_set, rescale_threshold
 from ...model.warps import Channel, Party, Role
@@ -66,7 +66,7 @@ def plan_sm100(spec: Spec, attention: Attention) -> Sm100Plan:
 def _check_fixed_choices(spec: Spec) -> None:
     choose(("operands", "q"), spec.operands.q, ["smem"], _ON_ARCH)
     choose(("schedule", "cluster"), spec.schedule.cluster, [1], _ON_ARCH)
-    choose(("schedule", "order"), spec.schedule.order, ["static"], _ON_ARCH)
+    choose(("schedule", "order"), spec.schedule.order, ARCHITECTURES[spec.arch].orders, _ON_ARCH)
     if spec.operands.p == "smem":
         refuse_if_set(("tmem", "p"), spec.tmem.regions.get("p"), "P is in SMEM")
     for name, size in spec.head_dim:

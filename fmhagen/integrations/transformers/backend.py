@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmhagen.api.derive import DECODE_TOKENS, band_of
+from fmhagen.api.derive import band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
 from fmhagen.integrations.transformers import packing
@@ -111,8 +111,7 @@ def _has_derivative(*tensors: Tensor | None) -> bool:
 
 def _ragged(q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, **options: Any) -> Tensor:
     """`q` is a batch, and `k` and `v` are one long sequence."""
-    decode = q.shape[1] <= DECODE_TOKENS
-    out: Tensor = attention(q.flatten(0, 1), k, v, cu_seqlens_q=queries, cu_seqlens_k=keys, decode=decode, **options)
+    out: Tensor = attention(q.flatten(0, 1), k, v, cu_seqlens_q=queries, cu_seqlens_k=keys, **options)
     return torch.unflatten(out, 0, q.shape[:2])
 
 

@@ -1,0 +1,54 @@
+"""Which schedule suits a call. All choice by extents is made here, anew for each shape."""
+
+from typing import NamedTuple
+
+from fmhagen.runtime.call.tensors import Tensors
+
+DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
+
+# A rough model of a dense call's time, counted in the keys that one tile goes through.
+_WORKERS = 132
+_TILE_ROWS = 128
+_PLANNED_RATE = 0.9
+_PLANNING_KEYS = 768
+
+
+class Schedule(NamedTuple):
+    decode: bool
+    order: str
+
+
+Schedules = tuple[Schedule, ...]
+
+PLANNED = (Schedule(False, "planned"),)
+STATIC = {decode: (Schedule(decode, "static"),) for decode in (False, True)}
+DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in (False, True)}
+
+
+def schedules_for(given: Tensors, band: tuple[int | None, int | None], decode: bool | None, split: bool) -> Schedules:
+    """Those that serve a call, the best first. The rest are for other architectures, and for older bundles."""
+    varlen = "cu_seqlens_q" in given
+    if decode is not None:
+        return (STATIC if varlen else DYNAMIC)[bool(decode)]
+    shape = given["q"].shape
+    few = shape[-3] <= DECODE_TOKENS * (given["cu_seqlens_q"].numel() - 1 if varlen else 1)
+    if varlen or "seqlens_k" in given:  # only the GPU knows the lengths
+        return PLANNED + (STATIC[True] if split else STATIC[few] + STATIC[not few])
+    if few:
+        return DYNAMIC[True]
+    if split:
+        return PLANNED + STATIC[True]
+    return PLANNED + DYNAMIC[False] if _plan_pays(shape, given["k"].shape, band) else DYNAMIC[False] + PLANNED
+
+
+def _plan_pays(q: tuple[int, ...], k: tuple[int, ...], band: tuple[int | None, int | None]) -> bool:
+    """It does where plain tiles would be mostly empty, or too few to fill the GPU."""
+    queries, heads, keys, kv_heads, (left, right) = q[-3], q[-2], k[-3], k[-2], band
+    if keys <= _PLANNING_KEYS or not kv_heads:
+        return False
+    longest = keys if left is None or right is None else min(keys, left + right + _TILE_ROWS)
+    mean = longest if (left is None) == (right is None) else keys - min(queries, keys) / 2
+    per_tile = q[0] * mean / _WORKERS
+    plain = per_tile * heads * -(-queries // _TILE_ROWS)
+    packed = per_tile * kv_heads * -(-queries * heads // (kv_heads * _TILE_ROWS))
+    return packed / _PLANNED_RATE + _PLANNING_KEYS < max(plain, longest)
