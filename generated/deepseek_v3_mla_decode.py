@@ -8,18 +8,21 @@ Choices
     rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
-    0-3     load    24 registers    TMA loads: Q and K by one warp, V by another
+    0-3     load    24 registers    loads, and a warp that deals the tiles
     4-7     score   168 registers   Q K' and softmax
     8-15    output  160 registers   P V and the stores, half of the columns a team
 
 Channels
+    job     load -> all             8 slots
     p       score -> output         2 slots
     k       load -> output          2 slots
 
 SMEM bytes: 190464 used of 232448
     factors         [0, 1024)               2 x 512
-    p_barriers      [1024, 1056)            32
-    k_barriers      [1056, 1088)            32
+    board           [1024, 1412)            388
+    job_barriers    [1416, 1544)            128
+    p_barriers      [1544, 1576)            32
+    k_barriers      [1576, 1608)            32
     q               [2048, 26624)           24576
     p               [26624, 43008)          2 x 8192
     k               [43008, 190464)         2 x 73728
@@ -82,14 +85,17 @@ O_COLUMNS = PADDED_V // 2
 Q_HELD = 384  # columns of Q in the score role's registers; the rest stay in SMEM
 
 # SMEM, in bytes.
+JOB_STAGES = 8
 P_STAGES = 2
 K_STAGES = 2
 Q_SLOT_BYTES = 24576
 P_SLOT_BYTES = 8192
 K_SLOT_BYTES = 73728
 SMEM_FACTORS = 0
-SMEM_P_BARRIERS = 1024
-SMEM_K_BARRIERS = 1056
+SMEM_BOARD = 1024
+SMEM_JOB_BARRIERS = 1416
+SMEM_P_BARRIERS = 1544
+SMEM_K_BARRIERS = 1576
 SMEM_Q = 2048
 SMEM_P = 26624
 SMEM_K = 43008
@@ -108,8 +114,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q * self.rows_per_token.divisor
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q * self.rows_per_token.divisor, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -257,8 +266,10 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. Q passes through K's ring. With each P come its rows' factors for O: before, and after."""
 
+    job: Channel
     p: Channel
     k: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sP: cute.Tensor
@@ -267,8 +278,10 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         p=channel_at(SMEM_P_BARRIERS, P_STAGES),
         k=channel_at(SMEM_K_BARRIERS, K_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, PADDED_QK - Q_HELD, 1), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_K, (TILE_KV, PADDED_QK, K_STAGES), K_SLOT_BYTES),
         sP=smem_tiles(DTYPE, SMEM_P, (TILE_Q, TILE_KV, P_STAGES), P_SLOT_BYTES),
@@ -276,19 +289,47 @@ def shared_storage() -> Shared:
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(shared.job, job, shared.board, (*tile[1:], tile.seq.seqlen_k))
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    *fields, seqlen_k = read_words(shared.job, job, shared.board, 8)
+    return Tile(work.seq._replace(seqlen_k=seqlen_k), *fields)
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
 @cute.jit
-def load_qk(work: Work, shared: Shared, q: GroupLoader, k: PageLoader) -> None:
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
+    while work.order.has(cursor):
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 7)
+
+
+@cute.jit
+def load_qk(work: Work, shared: Shared, q: GroupLoader, k: CacheLoader) -> None:
     """One warp. It runs as far ahead as the ring allows, into the next tile too."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         q.load(shared.k, use, shared.sK, tile.queries(tile.first_row))
         use += 1
         for step in cutlass.range(tile.steps, unroll=1):
             k.load(shared.k, use, shared.sK, tile.keys(tile.first_key(step)))
             use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
@@ -298,13 +339,13 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
     tQ, tS, tP = a_operand(DTYPE, Q_HELD), accumulator(TILE_KV), a_operand(DTYPE, TILE_KV)
     softmax = row_softmax()
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use = take_q(shared, use, tQ)
         softmax.reset()
         for step in cutlass.range(tile.steps, unroll=1):
             k.wait_full(use)
+            cute.arch.fence_view_async_shared()
             sK = shared.sK[None, None, k.slot(use)]
             warpgroup.fence()
             issue_wgmma(tS, tQ, sK, Q_HELD, add=False)
@@ -329,12 +370,13 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
                 cute.arch.mbarrier_arrive(p.full(p_use))
             use, p_use = use + 1, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             place = work.place(tile, tile.first_row + thread_row(r))
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), quad_lane() == 0)
             shared.sFactors[thread_row(r), 1, p.slot(p_use - 1)] = factor
         cute.arch.mbarrier_arrive(p.full(p_use - 1))
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def take_q(shared: Shared, use: Uint32, tQ: cute.Tensor) -> Uint32:
@@ -357,9 +399,8 @@ def output(work: Work, shared: Shared, outputs: Outputs, team: Int32) -> None:
     p, k = shared.p, shared.k
     tO, factors = accumulator(O_COLUMNS), [Float32(0.0), Float32(0.0)]
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use += 1  # Q's
         for step in cutlass.range(tile.steps, unroll=1):
             p.wait_full(p_use)
@@ -374,6 +415,7 @@ def output(work: Work, shared: Shared, outputs: Outputs, team: Int32) -> None:
             warp_arrive(p.empty(p_use))
             use, p_use = use + 1, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             place = work.place(tile, tile.first_row + thread_row(r))
             if outputs.is_split:
@@ -382,7 +424,7 @@ def output(work: Work, shared: Shared, outputs: Outputs, team: Int32) -> None:
             else:
                 target = cute.local_tile(row_at(outputs.results.mO, place), (O_COLUMNS,), (team,))
                 store_row(row_of(tO, r), factors[r], target, place.exists)
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
@@ -415,7 +457,7 @@ class FmhaKernel:
         results = Results(mO, mLSE)
         outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
         q = group_loader(mQ, work.seq.rows_per_token)
-        k = page_loader(mK, PAGE_ROWS, mPageTable)
+        k = cache_loader(mK, PAGE_ROWS, mPageTable)
         scale = split_scale(Float32(scale))
         self.kernel(work, q, k, outputs, scale).launch(
             grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1, use_pdl=True
@@ -425,22 +467,25 @@ class FmhaKernel:
             combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
-    def kernel(self, work: Work, q: GroupLoader, k: PageLoader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(self, work: Work, q: GroupLoader, k: CacheLoader, outputs: Outputs, scale: Scale) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=13)
                 shared.p.init(full_arrivals=128, empty_arrivals=8)
                 shared.k.init(full_arrivals=1, empty_arrivals=8)
                 cute.arch.mbarrier_init_fence()
         cute.arch.griddepcontrol_wait()  # up to here, the stream's previous kernel may still be running
-        cute.arch.griddepcontrol_launch_dependents()  # `combine`, or the next call, gets ready meanwhile
+        cute.arch.griddepcontrol_launch_dependents()  # the next kernel gets ready meanwhile
         cute.arch.sync_threads()
 
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
+                deal(work, shared)
+            elif warp_index == 1:
                 load_qk(work, shared, q, k)
         elif warp_index < 8:
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
@@ -497,6 +542,136 @@ def warp_arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
+def row_address(tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, wanted: Boolean) -> Int64:
+    """Negative for a row of zeros."""
+    return Int64(cutlass.select_(wanted, tensor[batch, row, head, None].iterator.toint(), Int64(-1)))
+
+
+@cute.jit
+def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32) -> None:
+    """In rounds, from the last rows up. Each lane finds a row, and what it must look up for that a round ahead."""
+    tile, lane = tiles[None, None, channel.slot(use)], cute.arch.lane_idx()
+    rows, columns = cute.size(tile, mode=[0]), cute.size(tile, mode=[1])
+    round_rows = 16 if cutlass.const_expr(rows % 32) else 32
+    page = source.page_of(where, rows - round_rows + lane)
+    channel.wait_empty(use)
+    for done in cutlass.range(round_rows, rows + 1, round_rows, unroll=1):
+        first = rows - done
+        found, page = source.address(where, first + lane, page), source.page_of(where, first - round_rows + lane)
+        target = tile.iterator.toint() + 128 * first
+        if cute.arch.vote_any_sync(found >= 0):
+            # Eight lanes copy a row, 16 bytes each of every block.
+            own_column = column + 8 * (lane & 7)
+            for eight in cutlass.range(0, round_rows, 8, unroll=2 if columns <= 128 else 1):
+                halves = [half + (lane >> 3) for half in (0, 4)]
+                starts = [cute.arch.shuffle_sync(found, eight + row) for row in halves]
+                for half in cutlass.range_constexpr(2):
+                    row, start = halves[half], starts[half]
+                    swizzled = target + 128 * (eight + row) + 16 * ((lane & 7) ^ row)
+                    for block in cutlass.range_constexpr(0, columns, 64):
+                        blank = (start < 0) | (own_column + block >= source.tensor.shape[3])
+                        copy_16_bytes(swizzled + 2 * rows * block, start + Int64(2 * own_column) + 2 * block, blank)
+        else:
+            for block in cutlass.range_constexpr(0, columns, 64):
+                for four in cutlass.range_constexpr(0, round_rows, 4):
+                    clear_16_bytes(target + 16 * lane + 2 * rows * block + 128 * four)
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[channel.full(use).toint()])
+    cute.arch.sync_warp()
+    warp_arrive(channel.full(use))
+
+
+def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
+    """If `blank`, it writes zeros and reads nothing."""
+    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
+
+
+def clear_16_bytes(target: Int32) -> None:
+    cute.arch.inline_ptx("st.shared.v2.b64 [{$r0}], {{$r1}, {$r1}};", read_only_args=[Int32(target), Int64(0)])
+
+
+class KeyGatherer(NamedTuple):
+    """K or V from pages of any size. A wrong page number gives zeros."""
+
+    tensor: cute.Tensor
+    table: cute.Tensor
+    page_size: cute.FastDivmodDivisorV2
+
+    def page_of(self, where: Span, row: Int32) -> Int32:
+        entry, _ = divmod(cutlass.max(where.row + row, 0), self.page_size)
+        return self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
+
+    def has_page(self, page: Int32) -> Boolean:
+        return Uint32(page) < Uint32(self.tensor.shape[0])
+
+    def address(self, where: Span, row: Int32, page: Int32) -> Int64:
+        _, offset = divmod(where.row + row, self.page_size)
+        return row_address(self.tensor, page, offset, where.head, where.wanted(0).has(row) & self.has_page(page))
+
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        gather_tile(self, channel, use, tiles, where, column)
+
+
+def key_gatherer(tensor: cute.Tensor, table: cute.Tensor) -> KeyGatherer:
+    return KeyGatherer(tensor, table, cute.FastDivmodDivisorV2(tensor.shape[1]))
+
+
+class CacheLoader(NamedTuple):
+    """TMA for a tile that lies within its sequence, in pieces that each lie within a page. Page -1 reads as zeros."""
+
+    atom: cute.CopyAtom
+    pages: cute.Tensor
+    piece: cute.Layout  # its rows, which as a layout stay static on their way into the kernel
+    keys: KeyGatherer
+
+    @cute.jit
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        tile, rows = tiles[None, None, channel.slot(use)], cute.size(self.piece)
+        pieces = cute.size(tile, mode=[0]) // rows
+        if where.wanted(0).cover(pieces * rows):
+            # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
+            own = rows * (cute.arch.lane_idx() & 15)
+            page, (_, offset) = self.keys.page_of(where, own), divmod(where.row + own, self.keys.page_size)
+            expect_tile(channel, use, tiles)
+            page = choose(self.keys.has_page(page), page, -1)
+            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
+                source = lane_box(offset, where.head, page, piece)
+                plane = self.pages[None, None, source.head, source.batch]
+                for smem, gmem in block_pairs(self.atom, tile, plane, (source.row, column), rows, rows * piece):
+                    cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+        else:
+            self.keys.load(channel, use, tiles, where, column)
+
+
+def cache_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> CacheLoader:
+    atom, pages = block_map(cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor), rows)
+    return CacheLoader(atom, pages, cute.make_layout(rows), key_gatherer(tensor, table))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -512,9 +687,8 @@ class Rows(NamedTuple):
     def has(self, row: Int32) -> Boolean:
         return (self.start <= row) & (row < self.end)
 
-    def cut(self, first: Int32, count: int) -> Boolean:
-        """Whether they start or end among the `count` rows from `first`."""
-        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+    def cover(self, count: int) -> Boolean:
+        return (self.start <= 0) & (self.end >= count)
 
 
 class Span(NamedTuple):
@@ -552,94 +726,8 @@ def block_pairs(
     return pairs
 
 
-class RowMap(NamedTuple):
-    """A tensor map with the height of its box."""
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-    rows: cute.Layout  # as a layout it stays static on its way into the kernel
-
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Boolean, barrier: cute.Pointer
-    ) -> None:
-        """Fills the tile from row `at`. If the source is not wanted, a row before the tensor gives zeros."""
-        plane, rows = self.tensor[None, None, source.head, source.batch], cute.size(self.rows)
-        for smem, gmem in block_pairs(self.atom, tile, plane, (choose(wanted, source.row, -rows), column), rows, at):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=barrier)
-
-
-class RowMaps(NamedTuple):
-    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
-
-    A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
-    accesses fault even for rows that it fills with zeros.
-    """
-
-    whole: RowMap
-    eight: RowMap
-    one: RowMap
-
-    @cute.jit
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
-    ) -> None:
-        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
-        rows = cute.size(self.whole.rows)
-        if not wanted.cut(0, rows):
-            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
-        else:
-            for first in cutlass.range(0, rows, 8, unroll=1):
-                if not wanted.cut(first, 8):
-                    below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
-                else:
-                    for row in cutlass.range(first, first + 8, unroll=1):
-                        single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
-
-
-def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
-    operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
-    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
-
-
-class PageLoader(NamedTuple):
-    """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
-
-    maps: RowMaps
-    table: cute.Tensor
-    page_size: cute.FastDivmodDivisorV2
-
-    @property
-    def atom(self) -> cute.CopyAtom:
-        return self.maps.whole.atom
-
-    @cute.jit
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], cute.size(self.maps.whole.rows)
-        # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
-        entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
-        page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
-        page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
-        expect_tile(channel, use, tiles)
-        pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
-        if where.wanted(0).has(0) & where.wanted(0).has(pieces * rows - 1):
-            # Narrow pieces go in a straight line, or this warp could not keep up with memory.
-            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
-                source = lane_box(offset, where.head, page, piece)
-                self.maps.whole.copy(tile, rows * piece, source, column, Boolean(True), full)
-        else:
-            for index in cutlass.range(pieces, unroll=1):
-                source = lane_box(offset, where.head, page, index)
-                self.maps.copy(tile, rows * index, source, column, where.wanted(rows * index), full)
-
-
 def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
     return Box(cute.arch.shuffle_sync(row, lane), head, cute.arch.shuffle_sync(page, lane))
-
-
-def page_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> PageLoader:
-    return PageLoader(row_maps(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
 
 
 class GroupLoader(NamedTuple):
@@ -669,14 +757,14 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers

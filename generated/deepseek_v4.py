@@ -10,18 +10,21 @@ Choices
     cluster         2 CTAs share each K and V load
 
 Warps
-    0-3     load    24 registers    TMA loads: Q and K by one warp, V by another
+    0-3     load    24 registers    loads, and a warp that deals the tiles
     4-7     score   168 registers   Q K' and softmax
     8-15    output  160 registers   P V and the stores, half of the columns a team
 
 Channels
+    job     load -> all             8 slots
     p       score -> output         2 slots
     k       load -> output          3 slots
 
 SMEM bytes: 231424 used of 232448
     factors         [0, 1024)               2 x 512
-    p_barriers      [1024, 1056)            32
-    k_barriers      [1056, 1104)            48
+    board           [1024, 1412)            388
+    job_barriers    [1416, 1544)            128
+    p_barriers      [1544, 1576)            32
+    k_barriers      [1576, 1624)            48
     q               [2048, 18432)           16384
     p               [18432, 34816)          2 x 8192
     k               [34816, 231424)         3 x 65536
@@ -82,14 +85,17 @@ O_COLUMNS = PADDED_V // 2
 Q_HELD = 384  # columns of Q in the score role's registers; the rest stay in SMEM
 
 # SMEM, in bytes.
+JOB_STAGES = 8
 P_STAGES = 2
 K_STAGES = 3
 Q_SLOT_BYTES = 16384
 P_SLOT_BYTES = 8192
 K_SLOT_BYTES = 65536
 SMEM_FACTORS = 0
-SMEM_P_BARRIERS = 1024
-SMEM_K_BARRIERS = 1056
+SMEM_BOARD = 1024
+SMEM_JOB_BARRIERS = 1416
+SMEM_P_BARRIERS = 1544
+SMEM_K_BARRIERS = 1576
 SMEM_Q = 2048
 SMEM_P = 18432
 SMEM_K = 34816
@@ -107,8 +113,11 @@ class Sequence(NamedTuple):
     def mask(self) -> WindowMask:
         return WindowMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, CLUSTER * TILE_Q)
+        return cute.ceil_div(self.rows(), CLUSTER * TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -197,8 +206,10 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. Q passes through K's ring. With each P come its rows' factors for O: before, and after."""
 
+    job: Channel
     p: Channel
     k: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sP: cute.Tensor
@@ -207,8 +218,10 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         p=channel_at(SMEM_P_BARRIERS, P_STAGES),
         k=channel_at(SMEM_K_BARRIERS, K_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, PADDED_QK - Q_HELD, 1), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_K, (TILE_KV, PADDED_QK, K_STAGES), K_SLOT_BYTES),
         sP=smem_tiles(DTYPE, SMEM_P, (TILE_Q, TILE_KV, P_STAGES), P_SLOT_BYTES),
@@ -216,19 +229,46 @@ def shared_storage() -> Shared:
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(shared.job, job, shared.board, tile[1:])
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    return Tile(work.seq, *read_words(shared.job, job, shared.board, 6))
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
+@cute.jit
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
+    while work.order.has(cursor):
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 6)
+
+
 @cute.jit
 def load_qk(work: Work, shared: Shared, q: TileLoader, k: PairLoader) -> None:
     """One warp. It runs as far ahead as the ring allows, into the next tile too."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         q.load(shared.k, use, shared.sK, tile.queries(tile.first_row))
         use += 1
         for step in cutlass.range(tile.steps, unroll=1):
             k.load(shared.k, use, shared.sK, tile.keys(tile.first_key(step)))
             use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
@@ -238,9 +278,8 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
     tQ, tS, tP = a_operand(DTYPE, Q_HELD), accumulator(TILE_KV), a_operand(DTYPE, TILE_KV)
     softmax = row_softmax()
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use = take_q(shared, use, tQ)
         softmax.reset()
         for step in cutlass.range(tile.steps, unroll=1):
@@ -270,12 +309,13 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             cute.arch.fence_view_async_shared()
             use, p_use = use + 1, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             place = work.place(tile, tile.first_row + thread_row(r))
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), quad_lane() == 0)
             shared.sFactors[thread_row(r), 1, p.slot(p_use - 1)] = factor
         cute.arch.mbarrier_arrive(p.full(p_use - 1))
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def take_q(shared: Shared, use: Uint32, tQ: cute.Tensor) -> Uint32:
@@ -298,9 +338,8 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
     p, k = shared.p, shared.k
     tO, factors = accumulator(O_COLUMNS), [Float32(0.0), Float32(0.0)]
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use += 1  # Q's
         for step in cutlass.range(tile.steps, unroll=1):
             p.wait_full(p_use)
@@ -315,11 +354,12 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
             warp_arrive(p.empty(p_use))
             use, p_use = use + 1, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             exists, batch, token, head = work.place(tile, tile.first_row + thread_row(r))
             target = cute.local_tile(mO[batch, token, head, None], (O_COLUMNS,), (team,))
             store_row(row_of(tO, r), factors[r], target, exists)
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
@@ -364,9 +404,10 @@ class FmhaKernel:
     def kernel(self, work: Work, q: TileLoader, k: PairLoader, outputs: Outputs, scale: Scale) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=13)
                 shared.p.init(full_arrivals=128, empty_arrivals=8)
                 shared.k.init(full_arrivals=1, empty_arrivals=16)
                 cute.arch.mbarrier_init_fence()
@@ -376,6 +417,8 @@ class FmhaKernel:
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
+                deal(work, shared)
+            elif warp_index == 1:
                 load_qk(work, shared, q, k)
         elif warp_index < 8:
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
@@ -455,6 +498,30 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
 
 
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -529,14 +596,14 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers

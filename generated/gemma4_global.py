@@ -9,20 +9,23 @@ Choices
     cluster         2 CTAs share each K and V load
 
 Warps
-    0-3     load    24 registers    TMA loads: Q and K by one warp, V by another
+    0-3     load    24 registers    loads, and a warp that deals the tiles
     4-7     score   168 registers   Q K' and softmax
     8-15    output  160 registers   P V and the stores, half of the columns a team
 
 Channels
+    job     load -> all             8 slots
     p       score -> output         2 slots
     k       load -> score           3 slots
     v       load -> output          3 slots
 
 SMEM bytes: 231424 used of 232448
     factors         [0, 1024)               2 x 512
-    p_barriers      [1024, 1056)            32
-    k_barriers      [1056, 1104)            48
-    v_barriers      [1104, 1152)            48
+    board           [1024, 1412)            388
+    job_barriers    [1416, 1544)            128
+    p_barriers      [1544, 1576)            32
+    k_barriers      [1576, 1624)            48
+    v_barriers      [1624, 1672)            48
     q               [2048, 18432)           16384
     p               [18432, 34816)          2 x 8192
     k               [34816, 133120)         3 x 32768
@@ -86,6 +89,7 @@ K_COLUMNS = PADDED_QK // 2
 V_KEYS = TILE_KV // 2
 
 # SMEM, in bytes.
+JOB_STAGES = 8
 P_STAGES = 2
 K_STAGES = 3
 V_STAGES = 3
@@ -94,9 +98,11 @@ P_SLOT_BYTES = 8192
 K_SLOT_BYTES = 32768
 V_SLOT_BYTES = 32768
 SMEM_FACTORS = 0
-SMEM_P_BARRIERS = 1024
-SMEM_K_BARRIERS = 1056
-SMEM_V_BARRIERS = 1104
+SMEM_BOARD = 1024
+SMEM_JOB_BARRIERS = 1416
+SMEM_P_BARRIERS = 1544
+SMEM_K_BARRIERS = 1576
+SMEM_V_BARRIERS = 1624
 SMEM_Q = 2048
 SMEM_P = 18432
 SMEM_K = 34816
@@ -115,8 +121,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, CLUSTER * TILE_Q)
+        return cute.ceil_div(self.rows(), CLUSTER * TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -203,9 +212,11 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. Q passes through K's ring. With each P come its rows' factors for O: before, and after."""
 
+    job: Channel
     p: Channel
     k: Channel
     v: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
@@ -215,9 +226,11 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         p=channel_at(SMEM_P_BARRIERS, P_STAGES),
         k=channel_at(SMEM_K_BARRIERS, K_STAGES),
         v=channel_at(SMEM_V_BARRIERS, V_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, PADDED_QK - Q_HELD, 1), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_K, (TILE_KV, K_COLUMNS, K_STAGES), K_SLOT_BYTES),
         sV=smem_tiles(DTYPE, SMEM_V, (V_KEYS, PADDED_V, V_STAGES), V_SLOT_BYTES),
@@ -226,13 +239,40 @@ def shared_storage() -> Shared:
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(shared.job, job, shared.board, tile[1:])
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    return Tile(work.seq, *read_words(shared.job, job, shared.board, 6))
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
+@cute.jit
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
+    while work.order.has(cursor):
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 6)
+
+
 @cute.jit
 def load_qk(work: Work, shared: Shared, q: TileLoader, k: PairLoader) -> None:
     """One warp. It runs as far ahead as the ring allows, into the next tile too."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
             q.load(shared.k, use, shared.sK, tile.queries(tile.first_row), column)
             use += 1
@@ -240,21 +280,20 @@ def load_qk(work: Work, shared: Shared, q: TileLoader, k: PairLoader) -> None:
             for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
                 k.load(shared.k, use, shared.sK, tile.keys(tile.first_key(step)), column)
                 use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
 def load_v(work: Work, shared: Shared, v: PairLoader) -> None:
     """A warp of its own, so that neither ring waits for the other."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             for key in cutlass.range(0, TILE_KV, V_KEYS, unroll=1):
                 v.load(shared.v, use, shared.sV, tile.keys(tile.first_key(step) + key))
                 use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
@@ -264,9 +303,8 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
     tQ, tS, tP = a_operand(DTYPE, Q_HELD), accumulator(TILE_KV), a_operand(DTYPE, TILE_KV)
     softmax = row_softmax()
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use = take_q(shared, use, tQ)
         softmax.reset()
         for step in cutlass.range(tile.steps, unroll=1):
@@ -301,12 +339,13 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             cute.arch.fence_view_async_shared()
             use, p_use = use + 2, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             place = work.place(tile, tile.first_row + thread_row(r))
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), quad_lane() == 0)
             shared.sFactors[thread_row(r), 1, p.slot(p_use - 1)] = factor
         cute.arch.mbarrier_arrive(p.full(p_use - 1))
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def take_q(shared: Shared, use: Uint32, tQ: cute.Tensor) -> Uint32:
@@ -331,9 +370,8 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
     p, v = shared.p, shared.v
     tO, factors = accumulator(O_COLUMNS), [Float32(0.0), Float32(0.0)]
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             p.wait_full(p_use)
             sP, sFactors = shared.sP[None, None, p.slot(p_use)], shared.sFactors[None, None, p.slot(p_use)]
@@ -353,11 +391,12 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
             warp_arrive(p.empty(p_use))
             use, p_use = use + 2, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             exists, batch, token, head = work.place(tile, tile.first_row + thread_row(r))
             target = cute.local_tile(mO[batch, token, head, None], (O_COLUMNS,), (team,))
             store_row(row_of(tO, r), factors[r], target, exists)
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
@@ -403,9 +442,11 @@ class FmhaKernel:
     def kernel(self, work: Work, q: TileLoader, k: PairLoader, v: PairLoader, outputs: Outputs, scale: Scale) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=14)
                 shared.p.init(full_arrivals=128, empty_arrivals=8)
                 shared.k.init(full_arrivals=1, empty_arrivals=8)
                 shared.v.init(full_arrivals=1, empty_arrivals=16)
@@ -416,8 +457,10 @@ class FmhaKernel:
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
-                load_qk(work, shared, q, k)
+                deal(work, shared)
             elif warp_index == 1:
+                load_qk(work, shared, q, k)
+            elif warp_index == 2:
                 load_v(work, shared, v)
         elif warp_index < 8:
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
@@ -483,6 +526,30 @@ def warp_arrive_in_cluster(barrier: cute.Pointer, ctas: cutlass.Constexpr[int]) 
     lane = cute.arch.lane_idx()
     if lane < ctas:
         cute.arch.mbarrier_arrive(barrier, lane)
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 class Box(NamedTuple):
@@ -570,11 +637,14 @@ class FoldedOrder(NamedTuple):
 
     def after(self, cursor: Int32) -> Int32:
         job = cursor >> 1
-        _, short_tile = self.locate(cursor | 1)
-        second_due = ((cursor & 1) == 0) & (job < self.folded_jobs) & (short_tile >= 0)
         turns, _ = divmod(job, self.per_round)
         next_job = 2 * (turns + 1) * self.workers - 1 - job
-        return choose(second_due, cursor + 1, 2 * next_job)
+        return choose(self.tiles_from(cursor) > 1, cursor + 1, 2 * next_job)
+
+    def tiles_from(self, cursor: Int32) -> Int32:
+        """What is left of its job."""
+        _, short_tile = self.locate(cursor | 1)
+        return 1 + Int32(((cursor & 1) == 0) & ((cursor >> 1) < self.folded_jobs) & (short_tile >= 0))
 
     def locate(self, cursor: Int32) -> tuple[Int32, Int32]:
         """The head, counted through the batch, and the Q tile in it. Of an odd number, the longest has no partner."""

@@ -8,20 +8,23 @@ Choices
     rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
-    0-3     load    24 registers    TMA loads: Q and K by one warp, V by another
+    0-3     load    24 registers    loads, and a warp that deals the tiles
     4-7     score   168 registers   Q K' and softmax
     8-15    output  160 registers   P V and the stores, half of the columns a team
 
 Channels
+    job     load -> all             8 slots
     p       score -> output         2 slots
     k       load -> score           3 slots
     v       load -> output          3 slots
 
 SMEM bytes: 231424 used of 232448
     factors         [0, 1024)               2 x 512
-    p_barriers      [1024, 1056)            32
-    k_barriers      [1056, 1104)            48
-    v_barriers      [1104, 1152)            48
+    board           [1024, 1412)            388
+    job_barriers    [1416, 1544)            128
+    p_barriers      [1544, 1576)            32
+    k_barriers      [1576, 1624)            48
+    v_barriers      [1624, 1672)            48
     q               [2048, 18432)           16384
     p               [18432, 34816)          2 x 8192
     k               [34816, 133120)         3 x 32768
@@ -87,6 +90,7 @@ K_COLUMNS = PADDED_QK // 2
 V_KEYS = TILE_KV // 2
 
 # SMEM, in bytes.
+JOB_STAGES = 8
 P_STAGES = 2
 K_STAGES = 3
 V_STAGES = 3
@@ -95,9 +99,11 @@ P_SLOT_BYTES = 8192
 K_SLOT_BYTES = 32768
 V_SLOT_BYTES = 32768
 SMEM_FACTORS = 0
-SMEM_P_BARRIERS = 1024
-SMEM_K_BARRIERS = 1056
-SMEM_V_BARRIERS = 1104
+SMEM_BOARD = 1024
+SMEM_JOB_BARRIERS = 1416
+SMEM_P_BARRIERS = 1544
+SMEM_K_BARRIERS = 1576
+SMEM_V_BARRIERS = 1624
 SMEM_Q = 2048
 SMEM_P = 18432
 SMEM_K = 34816
@@ -118,8 +124,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -201,18 +210,17 @@ class Outputs(NamedTuple):
 
 @cute.kernel
 def sort_sequences(work: Work, mOrder: cute.Tensor) -> None:
-    """Writes the table of `work.order`, one thread for each sequence. It finds its row by counting those before it."""
-    count, index = mOrder.shape[0] - 1, cute.arch.block_idx()[0] * 128 + cute.arch.thread_idx()[0]
-    if index < count:
-        own = work.sequence(index)
-        rank, jobs = Int32(0), Int32(0)
-        for other in cutlass.range(count, unroll=4):
-            seq = work.sequence(other)
-            if (seq.seqlen_k > own.seqlen_k) | ((seq.seqlen_k == own.seqlen_k) & (other < index)):
-                rank, jobs = rank + 1, jobs + work.order.jobs_in(seq.q_tiles())
-        mOrder[rank, 0], mOrder[rank, 1] = jobs, 2 * index + (own.q_tiles() & 1)
-        if rank == count - 1:
-            mOrder[count, 0] = jobs + work.order.jobs_in(own.q_tiles())
+    """Writes the table of `work.order`, with one CTA: a counting sort by the number of keys."""
+    thread, count, buckets = cute.arch.thread_idx()[0], mOrder.shape[0] - 1, empty_buckets()
+    for batch in cutlass.range(thread, count, cta_threads(), unroll=1):
+        count_in(buckets, work.sequence(batch).seqlen_k >> 4)
+    sum_before(buckets)
+    cute.arch.sync_threads()
+    for batch in cutlass.range(thread, count, cta_threads(), unroll=1):
+        seq = work.sequence(batch)
+        row = count_in(buckets, seq.seqlen_k >> 4)
+        mOrder[row, 0], mOrder[row, 1] = work.order.jobs_in(seq.q_tiles()), 2 * batch + (seq.q_tiles() & 1)
+    sum_before(mOrder[None, 0])
 
 
 @cute.jit
@@ -234,9 +242,11 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. Q passes through K's ring. With each P come its rows' factors for O: before, and after."""
 
+    job: Channel
     p: Channel
     k: Channel
     v: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
@@ -246,9 +256,11 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         p=channel_at(SMEM_P_BARRIERS, P_STAGES),
         k=channel_at(SMEM_K_BARRIERS, K_STAGES),
         v=channel_at(SMEM_V_BARRIERS, V_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (TILE_Q, PADDED_QK - Q_HELD, 1), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_K, (TILE_KV, K_COLUMNS, K_STAGES), K_SLOT_BYTES),
         sV=smem_tiles(DTYPE, SMEM_V, (V_KEYS, PADDED_V, V_STAGES), V_SLOT_BYTES),
@@ -257,13 +269,46 @@ def shared_storage() -> Shared:
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(
+        shared.job,
+        job,
+        shared.board,
+        (*tile[1:], tile.seq.seqlen_q, tile.seq.seqlen_k, tile.seq.q_start, tile.seq.k_start),
+    )
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    *fields, seqlen_q, seqlen_k, q_start, k_start = read_words(shared.job, job, shared.board, 10)
+    return Tile(work.seq._replace(seqlen_q=seqlen_q, seqlen_k=seqlen_k, q_start=q_start, k_start=k_start), *fields)
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
 @cute.jit
-def load_qk(work: Work, shared: Shared, q: SpanLoader, k: SpanLoader) -> None:
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
+    while work.order.has(cursor):
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 6)
+
+
+@cute.jit
+def load_qk(work: Work, shared: Shared, q: RaggedLoader, k: RaggedLoader) -> None:
     """One warp. It runs as far ahead as the ring allows, into the next tile too."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
             q.load(shared.k, use, shared.sK, tile.queries(tile.first_row), column)
             use += 1
@@ -271,21 +316,20 @@ def load_qk(work: Work, shared: Shared, q: SpanLoader, k: SpanLoader) -> None:
             for column in cutlass.range(0, PADDED_QK, K_COLUMNS, unroll=1):
                 k.load(shared.k, use, shared.sK, tile.keys(tile.first_key(step)), column)
                 use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
-def load_v(work: Work, shared: Shared, v: SpanLoader) -> None:
+def load_v(work: Work, shared: Shared, v: RaggedLoader) -> None:
     """A warp of its own, so that neither ring waits for the other."""
     use = Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             for key in cutlass.range(0, TILE_KV, V_KEYS, unroll=1):
                 v.load(shared.v, use, shared.sV, tile.keys(tile.first_key(step) + key))
                 use += 1
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 @cute.jit
@@ -295,15 +339,16 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
     tQ, tS, tP = a_operand(DTYPE, Q_HELD), accumulator(TILE_KV), a_operand(DTYPE, TILE_KV)
     softmax = row_softmax()
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         use = take_q(shared, use, tQ)
         softmax.reset()
         for step in cutlass.range(tile.steps, unroll=1):
             k.wait_full(use)
+            cute.arch.fence_view_async_shared()
             start_gemm(tS, tQ, shared.sK[None, None, k.slot(use)], K_COLUMNS, add=False)
             k.wait_full(use + 1)
+            cute.arch.fence_view_async_shared()
             sK = shared.sK[None, None, k.slot(use + 1)]
             warpgroup.fence()
             issue_wgmma(tS, steps_from(tQ, K_COLUMNS), sK, Q_HELD - K_COLUMNS, add=True)
@@ -332,12 +377,13 @@ def score(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
             cute.arch.fence_view_async_shared()
             use, p_use = use + 2, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             place = work.place(tile, tile.first_row + thread_row(r))
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), quad_lane() == 0)
             shared.sFactors[thread_row(r), 1, p.slot(p_use - 1)] = factor
         cute.arch.mbarrier_arrive(p.full(p_use - 1))
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def take_q(shared: Shared, use: Uint32, tQ: cute.Tensor) -> Uint32:
@@ -362,9 +408,8 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
     p, v = shared.p, shared.v
     tO, factors = accumulator(O_COLUMNS), [Float32(0.0), Float32(0.0)]
     use, p_use = Uint32(0), Uint32(0)
-    cursor = work.start()
-    while work.order.has(cursor):
-        tile = work.tile(cursor)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             p.wait_full(p_use)
             sP, sFactors = shared.sP[None, None, p.slot(p_use)], shared.sFactors[None, None, p.slot(p_use)]
@@ -372,8 +417,10 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
             if (step > 0) & cute.arch.vote_any_sync(shrink[0] * shrink[1] != 1.0):
                 multiply_rows(tO, shrink)
             v.wait_full(use)
+            cute.arch.fence_view_async_shared()
             start_pv(tO, sP, shared.sV[None, None, v.slot(use)], team, add=step > 0)
             v.wait_full(use + 1)
+            cute.arch.fence_view_async_shared()
             sP = cute.local_tile(sP, (TILE_Q, V_KEYS), (0, 1))
             start_pv(tO, sP, shared.sV[None, None, v.slot(use + 1)], team, add=True)
             warpgroup.wait_group(1)
@@ -384,11 +431,12 @@ def output(work: Work, shared: Shared, mO: cute.Tensor, team: Int32) -> None:
             warp_arrive(p.empty(p_use))
             use, p_use = use + 2, p_use + 1
 
+        tile = read_tile(work, shared, job)
         for r in cutlass.range_constexpr(2):
             exists, batch, token, head = work.place(tile, tile.first_row + thread_row(r))
             target = cute.local_tile(mO[batch, token, head, None], (O_COLUMNS,), (team,))
             store_row(row_of(tO, r), factors[r], target, exists)
-        cursor = work.order.after(cursor)
+        job, tile = next_tile(work, shared, job)
 
 
 def start_pv(tO: cute.Tensor, sP: cute.Tensor, sV: cute.Tensor, team: Int32, add: Boolean) -> None:
@@ -420,22 +468,26 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, mCuSeqlensQ, mCuSeqlensK, mOrder, sm_count)
         outputs = Outputs(mO, mLSE)
-        q = span_loader(mQ, TILE_Q)
-        k = span_loader(mK, TILE_KV)
-        v = span_loader(mV, V_KEYS)
+        q = ragged_loader(mQ, TILE_Q)
+        k = ragged_loader(mK, TILE_KV)
+        v = ragged_loader(mV, V_KEYS)
         scale = split_scale(Float32(scale))
-        sort_sequences(work, mOrder).launch(grid=cute.ceil_div(mOrder.shape[0], 128), block=128, stream=stream)
+        sort_sequences(work, mOrder).launch(grid=1, block=512, smem=SORT_SMEM_BYTES, stream=stream)
         self.kernel(work, q, k, v, outputs, scale).launch(
             grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
         )
 
     @cute.kernel
-    def kernel(self, work: Work, q: SpanLoader, k: SpanLoader, v: SpanLoader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(
+        self, work: Work, q: RaggedLoader, k: RaggedLoader, v: RaggedLoader, outputs: Outputs, scale: Scale
+    ) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=14)
                 shared.p.init(full_arrivals=128, empty_arrivals=8)
                 shared.k.init(full_arrivals=1, empty_arrivals=4)
                 shared.v.init(full_arrivals=1, empty_arrivals=8)
@@ -445,8 +497,10 @@ class FmhaKernel:
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
-                load_qk(work, shared, q, k)
+                deal(work, shared)
             elif warp_index == 1:
+                load_qk(work, shared, q, k)
+            elif warp_index == 2:
                 load_v(work, shared, v)
         elif warp_index < 8:
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
@@ -503,6 +557,106 @@ def warp_arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
+def row_address(tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, wanted: Boolean) -> Int64:
+    """Negative for a row of zeros."""
+    return Int64(cutlass.select_(wanted, tensor[batch, row, head, None].iterator.toint(), Int64(-1)))
+
+
+@cute.jit
+def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32) -> None:
+    """In rounds, from the last rows up. Each lane finds a row, and what it must look up for that a round ahead."""
+    tile, lane = tiles[None, None, channel.slot(use)], cute.arch.lane_idx()
+    rows, columns = cute.size(tile, mode=[0]), cute.size(tile, mode=[1])
+    round_rows = 16 if cutlass.const_expr(rows % 32) else 32
+    page = source.page_of(where, rows - round_rows + lane)
+    channel.wait_empty(use)
+    for done in cutlass.range(round_rows, rows + 1, round_rows, unroll=1):
+        first = rows - done
+        found, page = source.address(where, first + lane, page), source.page_of(where, first - round_rows + lane)
+        target = tile.iterator.toint() + 128 * first
+        if cute.arch.vote_any_sync(found >= 0):
+            # Eight lanes copy a row, 16 bytes each of every block.
+            own_column = column + 8 * (lane & 7)
+            for eight in cutlass.range(0, round_rows, 8, unroll=2 if columns <= 128 else 1):
+                halves = [half + (lane >> 3) for half in (0, 4)]
+                starts = [cute.arch.shuffle_sync(found, eight + row) for row in halves]
+                for half in cutlass.range_constexpr(2):
+                    row, start = halves[half], starts[half]
+                    swizzled = target + 128 * (eight + row) + 16 * ((lane & 7) ^ row)
+                    for block in cutlass.range_constexpr(0, columns, 64):
+                        blank = (start < 0) | (own_column + block >= source.tensor.shape[3])
+                        copy_16_bytes(swizzled + 2 * rows * block, start + Int64(2 * own_column) + 2 * block, blank)
+        else:
+            for block in cutlass.range_constexpr(0, columns, 64):
+                for four in cutlass.range_constexpr(0, round_rows, 4):
+                    clear_16_bytes(target + 16 * lane + 2 * rows * block + 128 * four)
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[channel.full(use).toint()])
+    cute.arch.sync_warp()
+    warp_arrive(channel.full(use))
+
+
+def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
+    """If `blank`, it writes zeros and reads nothing."""
+    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
+
+
+def clear_16_bytes(target: Int32) -> None:
+    cute.arch.inline_ptx("st.shared.v2.b64 [{$r0}], {{$r1}, {$r1}};", read_only_args=[Int32(target), Int64(0)])
+
+
+class RaggedLoader(NamedTuple):
+    """TMA for a tile that lies within its sequence. What is around a sequence, NaN perhaps, is never read."""
+
+    tensor: cute.Tensor
+    whole: TileLoader
+
+    @property
+    def atom(self) -> cute.CopyAtom:
+        return self.whole.atom
+
+    def page_of(self, where: Span, row: Int32) -> Int32:
+        return where.batch
+
+    def address(self, where: Span, row: Int32, page: Int32) -> Int64:
+        return row_address(self.tensor, page, where.start + where.row + row, where.head, where.wanted(0).has(row))
+
+    @cute.jit
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        if where.wanted(0).cover(cute.size(tiles, mode=[0])):
+            self.whole.load(channel, use, tiles, Box(where.start + where.row, where.head, where.batch), column)
+        else:
+            gather_tile(self, channel, use, tiles, where, column)
+
+
+def ragged_loader(tensor: cute.Tensor, rows: int) -> RaggedLoader:
+    return RaggedLoader(tensor, tile_loader(tensor, rows))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -518,9 +672,8 @@ class Rows(NamedTuple):
     def has(self, row: Int32) -> Boolean:
         return (self.start <= row) & (row < self.end)
 
-    def cut(self, first: Int32, count: int) -> Boolean:
-        """Whether they start or end among the `count` rows from `first`."""
-        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+    def cover(self, count: int) -> Boolean:
+        return (self.start <= 0) & (self.end >= count)
 
 
 class Span(NamedTuple):
@@ -558,72 +711,19 @@ def block_pairs(
     return pairs
 
 
-class RowMap(NamedTuple):
-    """A tensor map with the height of its box."""
-
+class TileLoader(NamedTuple):
     atom: cute.CopyAtom
     tensor: cute.Tensor
-    rows: cute.Layout  # as a layout it stays static on its way into the kernel
 
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Boolean, barrier: cute.Pointer
-    ) -> None:
-        """Fills the tile from row `at`. If the source is not wanted, a row before the tensor gives zeros."""
-        plane, rows = self.tensor[None, None, source.head, source.batch], cute.size(self.rows)
-        for smem, gmem in block_pairs(self.atom, tile, plane, (choose(wanted, source.row, -rows), column), rows, at):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=barrier)
-
-
-class RowMaps(NamedTuple):
-    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
-
-    A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
-    accesses fault even for rows that it fills with zeros.
-    """
-
-    whole: RowMap
-    eight: RowMap
-    one: RowMap
-
-    @cute.jit
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
-    ) -> None:
-        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
-        rows = cute.size(self.whole.rows)
-        if not wanted.cut(0, rows):
-            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
-        else:
-            for first in cutlass.range(0, rows, 8, unroll=1):
-                if not wanted.cut(first, 8):
-                    below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
-                else:
-                    for row in cutlass.range(first, first + 8, unroll=1):
-                        single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
-
-
-def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
-    operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
-    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
-
-
-class SpanLoader(NamedTuple):
-    maps: RowMaps
-
-    @property
-    def atom(self) -> cute.CopyAtom:
-        return self.maps.whole.atom
-
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Box, column: Int32 = 0) -> None:
+        tile, plane = tiles[None, None, channel.slot(use)], self.tensor[None, None, where.head, where.batch]
         expect_tile(channel, use, tiles)
-        self.maps.copy(tile, 0, source, column, where.wanted(0), channel.full(use))
+        for smem, gmem in block_pairs(self.atom, tile, plane, (where.row, column), cute.size(tile, mode=[0])):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
 
 
-def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
-    return SpanLoader(row_maps(tensor, rows))
+def tile_loader(tensor: cute.Tensor, rows: int) -> TileLoader:
+    return TileLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor), rows))
 
 
 def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
@@ -765,6 +865,62 @@ def inverse_sum(row_sum: Float32) -> Float32:
 
 def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
+
+
+BUCKETS = 128  # of a sort by cost: eight for each power of two
+BOARD_WORDS = 4 * 32  # where the warps of a CTA leave their parts
+SORT_SMEM_BYTES = 4 * (BOARD_WORDS + BUCKETS + 2)
+
+
+def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
+    """This lane's value, merged with those of all lanes before it."""
+    for distance in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
+        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
+    return value
+
+
+def cta_threads() -> Int32:
+    return cute.arch.block_dim()[0]
+
+
+@cute.jit
+def sum_before(counts: cute.Tensor) -> None:
+    """Replaces each count by the sum of those before it. The last is a place for the total."""
+    board, lane, last = smem_words(Int32, 0, 32, 1), cute.arch.lane_idx(), cute.size(counts) - 1
+    total = Int32(0)
+    for first in cutlass.range(0, last + 1, cta_threads(), unroll=1):
+        cute.arch.sync_threads()
+        index = first + cute.arch.thread_idx()[0]
+        own = choose(index < last, counts[cutlass.min(index, last)], 0)
+        in_warp = warp_scan(own, Int32.__add__)
+        board[cute.arch.warp_idx()] = cute.arch.shuffle_sync(in_warp, 31)
+        cute.arch.sync_threads()
+        part = choose(32 * lane < cta_threads(), board[lane], 0)
+        before = cute.arch.warp_redux_sync(choose(lane < cute.arch.warp_idx(), part, 0), "add")
+        if index <= last:
+            counts[index] = total + before + in_warp - own
+        total += cute.arch.warp_redux_sync(part, "add")
+
+
+@cute.jit
+def empty_buckets() -> cute.Tensor:
+    """For a counting sort: `count_in` each item, `sum_before` the buckets, and then `count_in` gives an item's place."""
+    buckets = smem_words(Int32, 4 * BOARD_WORDS, BUCKETS + 1, 1)[None, 0]
+    if cute.arch.thread_idx()[0] < BUCKETS:
+        buckets[cute.arch.thread_idx()[0]] = 0
+    cute.arch.sync_threads()
+    return buckets
+
+
+def count_in(buckets: cute.Tensor, cost: Int32) -> Int32:
+    """The costliest come first."""
+    eighths = (Float32(cost + 1).bitcast(Int32) >> 20) - 8 * 127
+    return add_in_smem(buckets.iterator + cutlass.max(BUCKETS - 1 - eighths, 0), 1)
+
+
+def add_in_smem(word: cute.Pointer, count: Int32) -> Int32:
+    return Int32(cute.arch.atomic_add(word, Int32(count), sem="relaxed", scope="cta"))
 
 
 def block_layout(rows: int) -> cute.ComposedLayout:

@@ -191,7 +191,7 @@ class Work(NamedTuple):
 
     def with_q_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(last_up_to(self.mStarts[None, Q_TILES], split(index, heads)[0]))
+        seq = self.sequence(last_up_to(self.mStarts[None, Q_TILES], divide(index, heads)[0]))
         return seq, index - seq.q_tiles_before * heads
 
     def k_tiles(self) -> Int32:
@@ -199,7 +199,7 @@ class Work(NamedTuple):
 
     def with_k_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(last_up_to(self.mStarts[None, K_TILES], split(index, heads)[0]))
+        seq = self.sequence(last_up_to(self.mStarts[None, K_TILES], divide(index, heads)[0]))
         return seq, index - seq.k_tiles_before * heads
 
 
@@ -208,7 +208,7 @@ def describe_work(mQ: cute.Tensor, mK: cute.Tensor, mStarts: cute.Tensor) -> Wor
     _, seqlen_k, kv_heads, _ = map(Int32, mK.shape)
     zero = Int32(0)
     seq = Sequence(zero, seqlen_q, seqlen_k, zero, zero, zero, zero)
-    return Work(seq, Int32(mStarts.shape[0] - 1), heads, kv_heads, split(heads, kv_heads)[0], mStarts)
+    return Work(seq, Int32(mStarts.shape[0] - 1), heads, kv_heads, divide(heads, kv_heads)[0], mStarts)
 
 
 class Gradients(NamedTuple):
@@ -283,7 +283,7 @@ def prepare_rows(work: Work, forward: Forward, gradients: Gradients, scratch: Sc
     clear_outside(gradients.q.plain, work.mStarts[0, Q_START], work.mStarts[work.sequences, Q_START])
     for tensor in (gradients.k.plain, gradients.v.plain):
         clear_outside(tensor, work.mStarts[0, K_START], work.mStarts[work.sequences, K_START])
-    index, head = split(cute.arch.block_idx()[0], work.heads)
+    index, head = divide(cute.arch.block_idx()[0], work.heads)
     if index < work.q_tiles():
         seq, q_tile = work.with_q_tile(index, 1)
         facts, row = scratch.facts(seq, head, q_tile), cute.arch.thread_idx()[0] >> 2
@@ -357,7 +357,7 @@ class Chunks(NamedTuple):
 
     def square(self, scratch: Scratch, chunk: Int32, strip: Int32) -> Int32:
         buffers, squares, _ = scratch.mSquares.shape
-        return split(chunk, buffers)[1] * squares + (strip - chunk * self.length) * self.width
+        return divide(chunk, buffers)[1] * squares + (strip - chunk * self.length) * self.width
 
     def weighings(self, chunk: Int32) -> Int32:
         start, end = self.bounds(chunk)
@@ -373,7 +373,7 @@ class Chunks(NamedTuple):
 
     def strip_job(self, work: Work, scratch: Scratch, chunk: Int32, strip: Int32) -> Job:
         seq, kv_head, index = find_group(work, strip)
-        q_tile, member = split(index, work.group)
+        q_tile, member = divide(index, work.group)
         first, count = seq.mask().kv_span(q_tile, TILE_Q, KEY_TILE)
         return Job(
             seq, WEIGHTS, kv_head * work.group + member, q_tile, first, count, self.square(scratch, chunk, strip)
@@ -393,15 +393,15 @@ class Chunks(NamedTuple):
 
     def query_job(self, work: Work, scratch: Scratch, chunk: Int32, index: Int32) -> Job:
         """The last strip first, as under a causal mask it is the longest."""
-        back, part = split(index, SLICES_QK)
+        back, part = divide(index, SLICES_QK)
         job = self.strip_job(work, scratch, chunk, self.bounds(chunk)[1] - 1 - back)
         return job._replace(kind=QUERIES, part=part * SLICE_QK)
 
     def key_job(self, work: Work, scratch: Scratch, chunk: Int32, index: Int32) -> Job:
         """Its count is negative if it has nothing to do here. One chunk writes zeros for a tile that no row sees."""
-        flat, part = split(index, KEY_SLICES)
+        flat, part = divide(index, KEY_SLICES)
         seq, flat = work.with_k_tile(flat, work.kv_heads)
-        kv_head, k_tile = split(flat, seq.k_tiles())
+        kv_head, k_tile = divide(flat, seq.k_tiles())
         first_q, q_tiles = seq.mask().q_span(k_tile, KEY_TILE, TILE_Q)
         group_start = seq.q_tiles_before * work.heads + kv_head * seq.q_tiles() * work.group
         own_start = group_start + choose(q_tiles > 0, first_q * work.group, 0)
@@ -433,12 +433,12 @@ class Chunks(NamedTuple):
 def find_group(work: Work, strip: Int32) -> tuple[Sequence, Int32, Int32]:
     """A strip's sequence and KV head, and its place among that group's strips."""
     seq, index = work.with_q_tile(strip, work.heads)
-    return seq, *split(index, seq.q_tiles() * work.group)
+    return seq, *divide(index, seq.q_tiles() * work.group)
 
 
 def cut_into_chunks(work: Work, scratch: Scratch) -> Chunks:
     strips, width = work.q_tiles() * work.heads, cutlass.max(work.mStarts[work.sequences, WIDEST], 1)
-    length = cutlass.min(split(scratch.mSquares.shape[1], width)[0], CHUNK_STRIPS, strips)
+    length = cutlass.min(divide(scratch.mSquares.shape[1], width)[0], CHUNK_STRIPS, strips)
     step = TILE_KV // KEY_TILE
     return Chunks(strips, length, width, parts_of(width, MOST_RUNS * step) * step)
 
@@ -502,7 +502,7 @@ def load_weighings(
         if job.count > 0:
             post_job(shared, job_use, job)
             job_use += 1
-        rows, kv_head = job.seq.queries(job.tile * TILE_Q, job.head), split(job.head, work.group)[0]
+        rows, kv_head = job.seq.queries(job.tile * TILE_Q, job.head), divide(job.head, work.group)[0]
         for k_tile in cutlass.range(job.first, job.first + job.count, TILE_KV // KEY_TILE, unroll=1):
             keys = job.seq.keys(k_tile * KEY_TILE, kv_head)
             for left, right, depth in ((loaders.q, loaders.k, PADDED_QK), (loaders.do, loaders.v, PADDED_V)):
@@ -554,7 +554,7 @@ def load_products(
 
 @cute.jit
 def load_for_queries(work: Work, job: Job, shared: Shared, loaders: Loaders, scratch: Scratch, use: Uint32) -> Uint32:
-    kv_head = split(job.head, work.group)[0]
+    kv_head = divide(job.head, work.group)[0]
     for step in cutlass.range(2 * job.count, unroll=1):
         load_blocks(
             shared, use, [scratch.block(job.square + (step >> 1), DS_MATRIX, team, step & 1) for team in (0, 1)]
@@ -571,7 +571,7 @@ def load_for_keys(
 ) -> Uint32:
     matrix = choose(job.kind == KEYS, DS_MATRIX, P_MATRIX)
     for strip in cutlass.range(job.count, unroll=1):
-        q_tile, member = split(job.first + strip, work.group)
+        q_tile, member = divide(job.first + strip, work.group)
         square = job.square + strip * width + job.tile - job.seq.mask().kv_span(q_tile, TILE_Q, KEY_TILE)[0]
         for half in cutlass.range(2, unroll=1):
             load_blocks(shared, use, [scratch.block(square, matrix, half, team) for team in (0, 1)])
@@ -876,53 +876,6 @@ def set_count(counter: cute.Pointer, count: Int32) -> None:
         cute.arch.store(counter, Int32(count), sem="release", scope="gpu")
 
 
-def split(index: Int32, size: Int32) -> tuple[Int32, Int32]:
-    """divmod, of numbers that are not negative."""
-    quotient = Int32(Uint32(index) // Uint32(size))
-    return quotient, index - quotient * size
-
-
-def parts_of(total: Int32, size: Int32) -> Int32:
-    """The quotient, rounded up."""
-    return split(total + size - 1, size)[0]
-
-
-def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
-    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
-
-    The `last_bands` are walked as one.
-    """
-    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
-    band = cutlass.min(split(index, abreast * depth)[0], last)
-    first = band * abreast
-    place, line = split(index - first * depth, choose(band == last, lines - first, abreast))
-    return first + line, place
-
-
-def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
-    """A ring of small arrays, as (word, slot)."""
-    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
-
-
-def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
-    channel.wait_empty(use)
-    with cute.arch.elect_one():
-        for i, word in enumerate(words):
-            board[i, channel.slot(use)] = Int32(word)
-        cute.arch.mbarrier_arrive(channel.full(use))
-
-
-def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
-    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
-    channel.wait_full(use)
-    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
-
-
-def done_with(channel: Channel, use: Uint32) -> None:
-    cute.arch.sync_warp()
-    warp_arrive(channel.empty(use))
-
-
 def stage_piece(words: cute.Tensor, buffers: cute.Tensor, index: int) -> cute.Tensor:
     """Fills one of the warp's two buffers, in turn, and returns it. The caller commits one group of copies for each."""
     buffer = buffers[None, None, 2 * (cute.arch.warp_idx() & 7) + index % 2]
@@ -978,32 +931,11 @@ K_TILES = 3
 WIDEST = 4  # the most key tiles of any of them
 
 
-def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
-    """This lane's value, merged with those of all lanes before it."""
-    for distance in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
-        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
-    return value
-
-
 def rising(offset: Int32, before: Int32) -> tuple[Int32, Int32]:
     """The highest offset up to this lane's, and by how much this lane raised it."""
     highest = cutlass.max(warp_scan(offset, cutlass.max), before)
     earlier = cute.arch.shuffle_sync(highest, cute.arch.lane_idx() - 1)
     return highest, highest - choose(cute.arch.lane_idx() > 0, earlier, before)
-
-
-@cute.jit
-def last_up_to(column: cute.Tensor, value: Int32) -> Int32:
-    """The last sequence whose entry is at most `value`. A warp searches 32 ways at a time."""
-    low, count = Int32(0), Int32(cute.size(column) - 1)
-    while count > 1:
-        step = (count + 31) >> 5
-        probe = cute.arch.lane_idx() * step
-        passed = cute.arch.vote_ballot_sync((probe < count) & (column[low + cutlass.min(probe, count - 1)] <= value))
-        skipped = (Int32(cute.arch.popc(passed)) - 1) * step
-        low, count = low + skipped, cutlass.min(step, count - skipped)
-    return low
 
 
 def columns_in(values: cute.Tensor, first: int, count: int) -> cute.Tensor:
@@ -1167,6 +1099,53 @@ def warp_arrive(barrier: cute.Pointer) -> None:
     """One arrival for the whole warp."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(barrier)
+
+
+def divide(index: Int32, size: Int32) -> tuple[Int32, Int32]:
+    """divmod, of numbers that are not negative."""
+    quotient = Int32(Uint32(index) // Uint32(size))
+    return quotient, index - quotient * size
+
+
+def parts_of(total: Int32, size: Int32) -> Int32:
+    """The quotient, rounded up."""
+    return divide(total + size - 1, size)[0]
+
+
+def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
+    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
+
+    The `last_bands` are walked as one.
+    """
+    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
+    band = cutlass.min(divide(index, abreast * depth)[0], last)
+    first = band * abreast
+    place, line = divide(index - first * depth, choose(band == last, lines - first, abreast))
+    return first + line, place
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 class Box(NamedTuple):
@@ -1349,6 +1328,27 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
+
+
+def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
+    """This lane's value, merged with those of all lanes before it."""
+    for distance in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
+        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
+    return value
+
+
+@cute.jit
+def last_up_to(column: cute.Tensor, value: Int32) -> Int32:
+    """The last sequence whose entry is at most `value`. A warp searches 32 ways at a time."""
+    low, count = Int32(0), Int32(cute.size(column) - 1)
+    while count > 1:
+        step = (count + 31) >> 5
+        probe = cute.arch.lane_idx() * step
+        passed = cute.arch.vote_ballot_sync((probe < count) & (column[low + cutlass.min(probe, count - 1)] <= value))
+        skipped = (Int32(cute.arch.popc(passed)) - 1) * step
+        low, count = low + skipped, cutlass.min(step, count - skipped)
+    return low
 
 
 def block_layout(rows: int) -> cute.ComposedLayout:

@@ -8,16 +8,19 @@ Choices
     rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
-    0-3     load    40 registers    TMA loads, by one warp
+    0-3     load    40 registers    loads, and a warp that deals the tiles
     4-11    attend  232 registers   Q K', softmax, P V and the stores, 64 rows a team
 
 Channels
+    job     load -> all     8 slots
     q       load -> attend  2 slots
     kv      load -> attend  5 slots
 
 SMEM bytes: 230400 used of 232448
-    q_barriers      [0, 32)                 32
-    kv_barriers     [32, 112)               80
+    board           [0, 388)                388
+    job_barriers    [392, 520)              128
+    q_barriers      [520, 552)              32
+    kv_barriers     [552, 632)              80
     q               [1024, 66560)           2 x 32768
     kv              [66560, 230400)         5 x 32768
 """
@@ -63,6 +66,7 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 TEAMS = 2  # warpgroups, each with 64 rows of the tile to itself
+FREE_STEPS = 2  # through a tile of no more steps, each team goes at its own pace
 MAX_IDLE_STEPS = 1  # that a team may sit out, since it holds on to a V meanwhile
 THREADS = 384
 LOAD_REGISTERS = 40
@@ -74,12 +78,15 @@ PADDED_V = 256
 DEPTH_QK = 256
 
 # SMEM, in bytes.
-Q_STAGES = TEAMS
+JOB_STAGES = 8
+Q_STAGES = 2
 KV_STAGES = 5
 Q_SLOT_BYTES = 32768
 KV_SLOT_BYTES = 32768
-SMEM_Q_BARRIERS = 0
-SMEM_KV_BARRIERS = 32
+SMEM_BOARD = 0
+SMEM_JOB_BARRIERS = 392
+SMEM_Q_BARRIERS = 520
+SMEM_KV_BARRIERS = 552
 SMEM_Q = 1024
 SMEM_KV = 66560
 SMEM_BYTES = 230400
@@ -96,8 +103,11 @@ class Sequence(NamedTuple):
     def mask(self) -> WindowMask:
         return WindowMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -110,6 +120,7 @@ class Tile(NamedTuple):
     batch: Int32
     last_kv: Int32
     steps: Int32
+    teams: Int32  # that have any rows
 
     def first_key(self, step: Int32) -> Int32:
         return (self.last_kv - step) * TILE_KV
@@ -137,7 +148,8 @@ class Work(NamedTuple):
         seq, first_row = self.seq, q_tile * TILE_Q
         last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
         steps = seq.mask().kv_steps(first_row, last_kv)
-        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps)
+        teams = clamp((seq.rows() - first_row + 63) >> 6, 0, TEAMS)
+        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, teams)
 
     def place(self, tile: Tile, row: Int32) -> Place:
         return Place(Uint32(row) < Uint32(tile.seq.seqlen_q), tile.batch, row, tile.head)
@@ -183,8 +195,10 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. K and V tiles take turns in one ring."""
 
+    job: Channel
     q: Channel
     kv: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
@@ -192,63 +206,124 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         q=channel_at(SMEM_Q_BARRIERS, Q_STAGES),
         kv=channel_at(SMEM_KV_BARRIERS, KV_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (64, PADDED_QK, Q_STAGES), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_QK, KV_STAGES), KV_SLOT_BYTES),
         sV=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_V, KV_STAGES), KV_SLOT_BYTES),
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(shared.job, job, shared.board, tile[1:])
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    return Tile(work.seq, *read_words(shared.job, job, shared.board, 7))
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
 @cute.jit
-def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader) -> None:
-    """One warp. It runs as far ahead as the rings allow, into the next tile too."""
-    q_use, kv_use = Uint32(0), Uint32(0)
-    cursor = work.start()
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
     while work.order.has(cursor):
-        tile = work.tile(cursor)
-        cursor = work.order.after(cursor)
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 7)
+
+
+@cute.jit
+def load_q(work: Work, shared: Shared, q: TileLoader) -> None:
+    """One warp. Each 64 rows take the next slot, and so fall to the next team."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
+        # This Q cannot come until the last is done with, so it should not have far to come.
+        for block in cutlass.range(tile.teams, unroll=1):
+            prefetch_tile(q, shared.sQ, tile.queries(tile.first_row + 64 * block))
+        for block in cutlass.range(tile.teams, unroll=1):
+            q.load(shared.q, use, shared.sQ, tile.queries(tile.first_row + 64 * block))
+            use += 1
+        job, tile = next_tile(work, shared, job)
+
+
+@cute.jit
+def load_k(work: Work, shared: Shared, k: TileLoader, v: TileLoader) -> None:
+    """One warp, for V too. It runs as far ahead as the ring allows, into the next tile too."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             keys = tile.keys(tile.first_key(step))
-            k.load(shared.kv, kv_use, shared.sK, keys)
-            if step == 0:  # after K, whose slot is free sooner
-                for team in cutlass.range(TEAMS, unroll=1):
-                    q.load(shared.q, q_use + team, shared.sQ, tile.queries(tile.first_row + 64 * team))
-            v.load(shared.kv, kv_use + 1, shared.sV, keys)
-            kv_use += 2
-            # The next Q cannot come until this one is done with, so it should not have far to come.
-            if (step == cutlass.max(tile.steps - 3, 0)) & work.order.has(cursor):
-                coming = work.tile(cursor)
-                for team in cutlass.range(TEAMS, unroll=1):
-                    prefetch_tile(q, shared.sQ, coming.queries(coming.first_row + 64 * team))
-        q_use += TEAMS
+            k.load(shared.kv, use, shared.sK, keys)
+            v.load(shared.kv, use + 1, shared.sV, keys)
+            use += 2
+        job, tile = next_tile(work, shared, job)
+
+
+class Progress(NamedTuple):
+    """Where a team stands."""
+
+    job: Uint32
+    block: Int32  # which 64 rows of that tile are the team's, if it has so many
+    q_use: Uint32
+    use: Uint32  # of the next K
 
 
 @cute.jit
 def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32) -> None:
-    """One team. Each turn at the tensor cores is a P V and the Q K' of the step after it, across tiles too.
+    """One team. Rows go round the teams in blocks of 64, so that short tiles are worked on side by side."""
+    pass_turn(team, TEAMS, team == TEAMS - 1)
+    job, tile = first_tile(work, shared)
+    at = Progress(job, team, Uint32(team), Uint32(0))
+    while tile.steps > 0:
+        if at.block < tile.teams:
+            at = attend_tiles(work, shared, outputs, scale, team, at, tile)
+        else:
+            done_with(shared.job, at.job)
+            at = Progress(
+                at.job + 1,
+                at.block - tile.teams,
+                at.q_use,
+                sit_out(shared.kv, at.use, tile.steps, team, Boolean(False)),
+            )
+        tile = read_tile(work, shared, at.job)
+
+
+@cute.jit
+def attend_tiles(
+    work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32, at: Progress, tile: Tile
+) -> Progress:
+    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
 
     The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
-    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ[None, None, team], shared.sK, shared.sV
+    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
-    softmax = row_softmax()
-    if team == TEAMS - 1:
-        pass_turn(team, TEAMS)
-
-    cursor = work.start()
-    tile, more = work.tile(cursor), Boolean(True)
-    q_use, use = Uint32(team), Uint32(0)  # `use` is that of the K whose scores are in S
-    idle = idle_steps(tile, team)
-    use = sit_out(kv, use, idle, team)
+    softmax, more = row_softmax(), Boolean(True)
+    job, block, q_use, use = at  # `use` is that of the K whose scores are in S
+    idle = idle_steps(tile, block)
+    use = sit_out(kv, use, idle, team, takes_turns(tile))
     q.wait_full(q_use)
     kv.wait_full(use)
-    start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+    start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
     warpgroup.wait_group(0)
 
     while more:
         # The first step sets the maximum.
-        first_row = tile.first_row + 64 * team
+        first_row, in_turns = tile.first_row + 64 * block, takes_turns(tile)
         release(kv, use)
         if tile.steps == idle + 1:
             warp_arrive(q.empty(q_use))
@@ -261,10 +336,10 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
             kv.wait_full(v_use)
-            take_turn(team)
-            start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+            take_turn(team, in_turns)
+            start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > idle + 1, b_is_v=True)
-            pass_turn(team, TEAMS)
+            pass_turn(team, TEAMS, in_turns)
 
             warpgroup.wait_group(1)
             release(kv, use)
@@ -283,45 +358,51 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
                 sums = softmax.exponentiate(tS, scale.late, softmax.recentre(tS, peaks, scale.late), tP)
             softmax.add(sums)
 
-        # The last P V. After the last tile the Q K' that goes with it reads stale SMEM, and nobody looks at it.
-        done, add = tile, tile.steps > idle + 1
-        following = work.order.after(cursor)
-        more = work.order.has(following)
-        cursor = choose(more, following, cursor)
+        # The last P V. If no tile follows, the Q K' that goes with it reads stale SMEM, and nobody looks at it.
+        add, block = tile.steps > idle + 1, block + TEAMS - tile.teams
+        tile = read_tile(work, shared, job + 1)
+        more = block < tile.teams
         v_use, use, q_use = use + 1, use + 2, q_use + TEAMS
-        tile = work.tile(cursor)
-        idle = choose(more, idle_steps(tile, team), 0)
-        use = sit_out(kv, use, idle, team)
+        idle = choose(more, idle_steps(tile, block), 0)
+        use = sit_out(kv, use, idle, team, takes_turns(tile))
         kv.wait_full(v_use)
-        take_turn(team)
+        take_turn(team, in_turns)
         start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=add, b_is_v=True)
         if more:
             q.wait_full(q_use)
             kv.wait_full(use)
-        start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-        pass_turn(team, TEAMS)
+        start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+        pass_turn(team, TEAMS, in_turns)
 
+        done = read_tile(work, shared, job)
         warpgroup.wait_group(1)
         release(kv, v_use)
         for r in cutlass.range_constexpr(2):
             place, values = work.place(done, first_row + thread_row(r)), row_of(tO, r)
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), writes=quad_lane() == 0)
             store_row(values, factor, outputs.mO[place.batch, place.token, place.head, None], place.exists)
+        done_with(shared.job, job)
+        job += 1
         warpgroup.wait_group(0)
+    return Progress(job, block, q_use, use)
 
 
-def idle_steps(tile: Tile, team: Int32) -> Int32:
-    """The first steps of a tile in which the team sees no key."""
-    unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * team + 63)
+def takes_turns(tile: Tile) -> Boolean:
+    return (tile.teams == TEAMS) & (tile.steps > FREE_STEPS)
+
+
+def idle_steps(tile: Tile, block: Int32) -> Int32:
+    """The first steps of a tile in which a block of its rows sees no key."""
+    unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * block + 63)
     return cutlass.max(cutlass.min(unseen, tile.steps - 1, MAX_IDLE_STEPS), 0)
 
 
 @cute.jit
-def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32) -> Uint32:
+def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32, in_turns: Boolean) -> Uint32:
     """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
-        take_turn(team)
-        pass_turn(team, TEAMS)
+        take_turn(team, in_turns)
+        pass_turn(team, TEAMS, in_turns)
         for unused in (use, use + 1):
             kv.wait_full(unused)
             release(kv, unused)
@@ -358,9 +439,11 @@ class FmhaKernel:
     def kernel(self, work: Work, q: TileLoader, k: TileLoader, v: TileLoader, outputs: Outputs, scale: Scale) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=10)
                 shared.q.init(full_arrivals=1, empty_arrivals=4)
                 shared.kv.init(full_arrivals=1, empty_arrivals=8)
                 cute.arch.mbarrier_init_fence()
@@ -369,7 +452,11 @@ class FmhaKernel:
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
-                load(work, shared, q, k, v)
+                deal(work, shared)
+            elif warp_index == 1:
+                load_q(work, shared, q)
+            elif warp_index == 2:
+                load_k(work, shared, k, v)
         else:
             cute.arch.setmaxregister_increase(ATTEND_REGISTERS)
             attend(work, shared, outputs, scale, team=(warp_index >> 2) - 1)
@@ -432,6 +519,30 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 class Box(NamedTuple):
@@ -498,14 +609,14 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers
@@ -876,10 +987,15 @@ def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
 
 
-def take_turn(team: Int32) -> None:
+@cute.jit
+def take_turn(team: Int32, in_turns: Boolean) -> None:
     """Waits until the team before this one has started its GEMMs."""
-    cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
+    if in_turns:
+        cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
 
 
-def pass_turn(team: Int32, teams: int) -> None:
-    cute.arch.barrier_arrive(barrier_id=1 + choose(team == teams - 1, 0, team + 1), number_of_threads=256)
+@cute.jit
+def pass_turn(team: Int32, teams: cutlass.Constexpr[int], in_turns: Boolean) -> None:
+    barrier = 1 + choose(team == teams - 1, 0, team + 1)
+    if in_turns:
+        cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=256)

@@ -195,7 +195,7 @@ class Work(NamedTuple):
 
     def with_q_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(split(index, heads * self.seq.q_tiles())[0])
+        seq = self.sequence(divide(index, heads * self.seq.q_tiles())[0])
         return seq, index - seq.q_tiles_before * heads
 
     def k_tiles(self) -> Int32:
@@ -203,7 +203,7 @@ class Work(NamedTuple):
 
     def with_k_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(split(index, heads * self.seq.k_tiles())[0])
+        seq = self.sequence(divide(index, heads * self.seq.k_tiles())[0])
         return seq, index - seq.k_tiles_before * heads
 
 
@@ -212,7 +212,7 @@ def describe_work(mQ: cute.Tensor, mK: cute.Tensor) -> Work:
     _, seqlen_k, kv_heads, _ = map(Int32, mK.shape)
     zero = Int32(0)
     seq = Sequence(zero, seqlen_q, seqlen_k, zero, zero)
-    return Work(seq, sequences, heads, kv_heads, split(heads, kv_heads)[0])
+    return Work(seq, sequences, heads, kv_heads, divide(heads, kv_heads)[0])
 
 
 class Gradients(NamedTuple):
@@ -266,7 +266,7 @@ class Forward(NamedTuple):
 def prepare_rows(work: Work, forward: Forward, gradients: Gradients, scratch: Scratch, scale: Float32) -> None:
     """A CTA writes the RowFacts of one head's Q tile, with four threads a row."""
     clear(scratch.mCounters)
-    index, head = split(cute.arch.block_idx()[0], work.heads)
+    index, head = divide(cute.arch.block_idx()[0], work.heads)
     if index < work.q_tiles():
         seq, q_tile = work.with_q_tile(index, 1)
         facts, row = scratch.facts(seq, head, q_tile), cute.arch.thread_idx()[0] >> 2
@@ -331,7 +331,7 @@ class Job(NamedTuple):
 
     def rows_of(self, step: Int32) -> tuple[Int32, Int32]:
         """The head and Q tile of a step. They go upwards, so that a later key tile follows an earlier one."""
-        back, member = split(step, self.heads)
+        back, member = divide(step, self.heads)
         return self.first_head + member, self.last_q - back
 
 
@@ -363,9 +363,9 @@ class Order(NamedTuple):
         lines = self.kv_heads * self.parts
         exists = ticket < work.k_tiles() * lines
         line, k_tile = self.deal(choose(exists, ticket, 0), work.sequences * lines, work.seq, last_bands=3)
-        index, line = split(line, lines)
+        index, line = divide(line, lines)
         seq = work.sequence(index)
-        kv_head, part = split(line, self.parts)
+        kv_head, part = divide(line, self.parts)
         skipped = part * self.part_heads
         heads = choose(exists, cutlass.min(self.part_heads, work.group - skipped), 0)
         before, own, after = (seq.mask().q_span(cutlass.max(k_tile + i, 0), TILE_KV, TILE_Q) for i in (-1, 0, 1))
@@ -860,53 +860,6 @@ def set_count(counter: cute.Pointer, count: Int32) -> None:
         cute.arch.store(counter, Int32(count), sem="release", scope="gpu")
 
 
-def split(index: Int32, size: Int32) -> tuple[Int32, Int32]:
-    """divmod, of numbers that are not negative."""
-    quotient = Int32(Uint32(index) // Uint32(size))
-    return quotient, index - quotient * size
-
-
-def parts_of(total: Int32, size: Int32) -> Int32:
-    """The quotient, rounded up."""
-    return split(total + size - 1, size)[0]
-
-
-def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
-    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
-
-    The `last_bands` are walked as one.
-    """
-    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
-    band = cutlass.min(split(index, abreast * depth)[0], last)
-    first = band * abreast
-    place, line = split(index - first * depth, choose(band == last, lines - first, abreast))
-    return first + line, place
-
-
-def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
-    """A ring of small arrays, as (word, slot)."""
-    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
-
-
-def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
-    channel.wait_empty(use)
-    with cute.arch.elect_one():
-        for i, word in enumerate(words):
-            board[i, channel.slot(use)] = Int32(word)
-        cute.arch.mbarrier_arrive(channel.full(use))
-
-
-def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
-    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
-    channel.wait_full(use)
-    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
-
-
-def done_with(channel: Channel, use: Uint32) -> None:
-    cute.arch.sync_warp()
-    warp_arrive(channel.empty(use))
-
-
 def stage_piece(words: cute.Tensor, buffers: cute.Tensor, index: int) -> cute.Tensor:
     """Fills one of the warp's two buffers, in turn, and returns it. The caller commits one group of copies for each."""
     buffer = buffers[None, None, 2 * (cute.arch.warp_idx() & 7) + index % 2]
@@ -1124,6 +1077,53 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def divide(index: Int32, size: Int32) -> tuple[Int32, Int32]:
+    """divmod, of numbers that are not negative."""
+    quotient = Int32(Uint32(index) // Uint32(size))
+    return quotient, index - quotient * size
+
+
+def parts_of(total: Int32, size: Int32) -> Int32:
+    """The quotient, rounded up."""
+    return divide(total + size - 1, size)[0]
+
+
+def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
+    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
+
+    The `last_bands` are walked as one.
+    """
+    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
+    band = cutlass.min(divide(index, abreast * depth)[0], last)
+    first = band * abreast
+    place, line = divide(index - first * depth, choose(band == last, lines - first, abreast))
+    return first + line, place
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 class Box(NamedTuple):

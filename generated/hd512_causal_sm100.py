@@ -135,8 +135,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -653,11 +656,14 @@ class FoldedOrder(NamedTuple):
 
     def after(self, cursor: Int32) -> Int32:
         job = cursor >> 1
-        _, short_tile = self.locate(cursor | 1)
-        second_due = ((cursor & 1) == 0) & (job < self.folded_jobs) & (short_tile >= 0)
         turns, _ = divmod(job, self.per_round)
         next_job = 2 * (turns + 1) * self.workers - 1 - job
-        return choose(second_due, cursor + 1, 2 * next_job)
+        return choose(self.tiles_from(cursor) > 1, cursor + 1, 2 * next_job)
+
+    def tiles_from(self, cursor: Int32) -> Int32:
+        """What is left of its job."""
+        _, short_tile = self.locate(cursor | 1)
+        return 1 + Int32(((cursor & 1) == 0) & ((cursor >> 1) < self.folded_jobs) & (short_tile >= 0))
 
     def locate(self, cursor: Int32) -> tuple[Int32, Int32]:
         """The head, counted through the batch, and the Q tile in it. Of an odd number, the longest has no partner."""

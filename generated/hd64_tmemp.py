@@ -132,8 +132,11 @@ class Sequence(NamedTuple):
     def mask(self) -> FullMask:
         return FullMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -627,14 +630,14 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers

@@ -8,16 +8,19 @@ Choices
     rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
-    0-3     load    255 registers   TMA loads, by one warp
+    0-3     load    255 registers   loads, and a warp that deals the tiles
     4-7     attend  255 registers   Q K', softmax, P V and the stores, 64 rows a team
 
 Channels
+    job     load -> all     8 slots
     q       load -> attend  2 slots
     kv      load -> attend  6 slots
 
 SMEM bytes: 230400 used of 232448
-    q_barriers      [0, 32)                 32
-    kv_barriers     [32, 128)               96
+    board           [0, 388)                388
+    job_barriers    [392, 520)              128
+    q_barriers      [520, 552)              32
+    kv_barriers     [552, 648)              96
     q               [1024, 33792)           2 x 16384
     kv              [33792, 230400)         6 x 32768
 """
@@ -75,12 +78,15 @@ PADDED_V = 128
 DEPTH_QK = 128
 
 # SMEM, in bytes.
+JOB_STAGES = 8
 Q_STAGES = 2
 KV_STAGES = 6
 Q_SLOT_BYTES = 16384
 KV_SLOT_BYTES = 32768
-SMEM_Q_BARRIERS = 0
-SMEM_KV_BARRIERS = 32
+SMEM_BOARD = 0
+SMEM_JOB_BARRIERS = 392
+SMEM_Q_BARRIERS = 520
+SMEM_KV_BARRIERS = 552
 SMEM_Q = 1024
 SMEM_KV = 33792
 SMEM_BYTES = 230400
@@ -98,8 +104,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q * self.rows_per_token.divisor
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q * self.rows_per_token.divisor, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -116,6 +125,7 @@ class Tile(NamedTuple):
     last_kv: Int32
     steps: Int32
     split: Int32
+    teams: Int32  # that have any rows
 
     def first_key(self, step: Int32) -> Int32:
         return (self.last_kv - step) * TILE_KV
@@ -158,7 +168,8 @@ class Work(NamedTuple):
         seq = seq._replace(seqlen_k=choose(steps == 0, 0, seq.seqlen_k))
         last_kv, steps = cutlass.max(last_kv, 0), cutlass.max(steps, 1)
         steps = cute.arch.make_warp_uniform(steps)
-        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, split)
+        teams = clamp((seq.rows() - first_row + 63) >> 6, 0, TEAMS)
+        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, split, teams)
 
     def place(self, tile: Tile, row: Int32) -> Place:
         token, member = divmod(row, tile.seq.rows_per_token)
@@ -247,8 +258,10 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. K and V tiles take turns in one ring."""
 
+    job: Channel
     q: Channel
     kv: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
@@ -256,51 +269,124 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         q=channel_at(SMEM_Q_BARRIERS, Q_STAGES),
         kv=channel_at(SMEM_KV_BARRIERS, KV_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (64, PADDED_QK, Q_STAGES), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_QK, KV_STAGES), KV_SLOT_BYTES),
         sV=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_V, KV_STAGES), KV_SLOT_BYTES),
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(shared.job, job, shared.board, (*tile[1:], tile.seq.seqlen_k))
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    *fields, seqlen_k = read_words(shared.job, job, shared.board, 9)
+    return Tile(work.seq._replace(seqlen_k=seqlen_k), *fields)
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
 @cute.jit
-def load(work: Work, shared: Shared, q: GroupLoader, k: PageLoader, v: PageLoader) -> None:
-    """One warp. It runs as far ahead as the rings allow, into the next tile too."""
-    q_use, kv_use = Uint32(0), Uint32(0)
-    cursor = work.start()
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
     while work.order.has(cursor):
-        tile = work.tile(cursor)
-        cursor = work.order.after(cursor)
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 8)
+
+
+@cute.jit
+def load_q(work: Work, shared: Shared, q: GroupLoader) -> None:
+    """One warp. Each 64 rows take the next slot, and so fall to the next team."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
+        for block in cutlass.range(tile.teams, unroll=1):
+            q.load(shared.q, use, shared.sQ, tile.queries(tile.first_row + 64 * block))
+            use += 1
+        job, tile = next_tile(work, shared, job)
+
+
+@cute.jit
+def load_k(work: Work, shared: Shared, k: CacheLoader) -> None:
+    """One warp. It runs as far ahead as the ring allows, into the next tile too."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             keys = tile.keys(tile.first_key(step))
-            k.load(shared.kv, kv_use, shared.sK, keys)
-            if step == 0:  # after K, whose slot is free sooner
-                for team in cutlass.range(TEAMS, unroll=1):
-                    q.load(shared.q, q_use + team, shared.sQ, tile.queries(tile.first_row + 64 * team))
-            v.load(shared.kv, kv_use + 1, shared.sV, keys)
-            kv_use += 2
-        q_use += TEAMS
+            k.load(shared.kv, use, shared.sK, keys)
+            use += 2
+        job, tile = next_tile(work, shared, job)
+
+
+@cute.jit
+def load_v(work: Work, shared: Shared, v: CacheLoader) -> None:
+    """One warp, for the odd slots of the ring."""
+    use = Uint32(1)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
+        for step in cutlass.range(tile.steps, unroll=1):
+            v.load(shared.kv, use, shared.sV, tile.keys(tile.first_key(step)))
+            use += 2
+        job, tile = next_tile(work, shared, job)
+
+
+class Progress(NamedTuple):
+    """Where a team stands."""
+
+    job: Uint32
+    block: Int32  # which 64 rows of that tile are the team's, if it has so many
+    q_use: Uint32
+    use: Uint32  # of the next K
 
 
 @cute.jit
 def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32) -> None:
-    """One team. Each turn at the tensor cores is a P V and the Q K' of the step after it, across tiles too."""
-    q, kv, sK, sV = shared.q, shared.kv, shared.sK, shared.sV
-    tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
-    softmax = row_softmax()
+    """One team. Rows go round the teams in blocks of 64, so that short tiles are worked on side by side."""
+    job, tile = first_tile(work, shared)
+    at = Progress(job, team, Uint32(team), Uint32(0))
+    while tile.steps > 0:
+        if at.block < tile.teams:
+            at = attend_tiles(work, shared, outputs, scale, team, at, tile)
+        else:
+            done_with(shared.job, at.job)
+            at = Progress(at.job + 1, at.block - tile.teams, at.q_use, sit_out(shared.kv, at.use, tile.steps))
+        tile = read_tile(work, shared, at.job)
 
-    cursor = work.start()
-    tile, more = work.tile(cursor), Boolean(True)
-    q_use, use = Uint32(team), Uint32(0)  # `use` is that of the K whose scores are in S
+
+@cute.jit
+def attend_tiles(
+    work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32, at: Progress, tile: Tile
+) -> Progress:
+    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
+    """
+    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
+    tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
+    softmax, more = row_softmax(), Boolean(True)
+    job, block, q_use, use = at  # `use` is that of the K whose scores are in S
     q.wait_full(q_use)
     kv.wait_full(use)
-    start_gemm(tS, shared.sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+    cute.arch.fence_view_async_shared()
+    start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
     warpgroup.wait_group(0)
 
     while more:
         # The first step sets the maximum.
-        first_row = tile.first_row + 64 * team
+        first_row = tile.first_row + 64 * block
         release(kv, use)
         if tile.steps == 1:
             warp_arrive(q.empty(q_use))
@@ -313,7 +399,8 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
             kv.wait_full(v_use)
-            start_gemm(tS, shared.sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+            cute.arch.fence_view_async_shared()
+            start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > 1, b_is_v=True)
 
             warpgroup.wait_group(1)
@@ -333,20 +420,21 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
                 sums = softmax.exponentiate(tS, scale.late, softmax.recentre(tS, peaks, scale.late), tP)
             softmax.add(sums)
 
-        # The last P V. After the last tile the Q K' that goes with it reads stale SMEM, and nobody looks at it.
-        done, add = tile, tile.steps > 1
-        following = work.order.after(cursor)
-        more = work.order.has(following)
-        cursor = choose(more, following, cursor)
+        # The last P V. If no tile follows, the Q K' that goes with it reads stale SMEM, and nobody looks at it.
+        add, block = tile.steps > 1, block + TEAMS - tile.teams
+        tile = read_tile(work, shared, job + 1)
+        more = block < tile.teams
         v_use, use, q_use = use + 1, use + 2, q_use + TEAMS
         kv.wait_full(v_use)
+        cute.arch.fence_view_async_shared()
         start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=add, b_is_v=True)
         if more:
             q.wait_full(q_use)
             kv.wait_full(use)
-        start_gemm(tS, shared.sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-        tile = work.tile(cursor)
+            cute.arch.fence_view_async_shared()
+        start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
 
+        done = read_tile(work, shared, job)
         warpgroup.wait_group(1)
         release(kv, v_use)
         for r in cutlass.range_constexpr(2):
@@ -356,7 +444,21 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
                 store_float_row(values, factor, row_at(outputs.splits.mO, place), place.exists)
             else:
                 store_row(values, factor, row_at(outputs.results.mO, place), place.exists)
+        done_with(shared.job, job)
+        job += 1
         warpgroup.wait_group(0)
+    return Progress(job, block, q_use, use)
+
+
+@cute.jit
+def sit_out(kv: Channel, use: Uint32, steps: Int32) -> Uint32:
+    """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
+    for _ in cutlass.range(steps, unroll=1):
+        for unused in (use, use + 1):
+            kv.wait_full(unused)
+            release(kv, unused)
+        use += 2
+    return use
 
 
 class FmhaKernel:
@@ -381,8 +483,8 @@ class FmhaKernel:
         results = Results(mO, mLSE)
         outputs = Outputs(work.splits.divisor > 1, unpack_splits(mSplits, HEAD_DIM_V), results)
         q = group_loader(mQ, work.seq.rows_per_token)
-        k = page_loader(mK, PAGE_ROWS, mPageTable)
-        v = page_loader(mV, PAGE_ROWS, mPageTable)
+        k = cache_loader(mK, PAGE_ROWS, mPageTable)
+        v = cache_loader(mV, PAGE_ROWS, mPageTable)
         scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, scale).launch(
             grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1, use_pdl=True
@@ -392,22 +494,32 @@ class FmhaKernel:
             combine(outputs.splits, results).launch(grid=rows, block=HEAD_DIM_V // 4, stream=stream, use_pdl=True)
 
     @cute.kernel
-    def kernel(self, work: Work, q: GroupLoader, k: PageLoader, v: PageLoader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(
+        self, work: Work, q: GroupLoader, k: CacheLoader, v: CacheLoader, outputs: Outputs, scale: Scale
+    ) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=7)
                 shared.q.init(full_arrivals=1, empty_arrivals=4)
                 shared.kv.init(full_arrivals=1, empty_arrivals=4)
                 cute.arch.mbarrier_init_fence()
         cute.arch.griddepcontrol_wait()  # up to here, the stream's previous kernel may still be running
-        cute.arch.griddepcontrol_launch_dependents()  # `combine`, or the next call, gets ready meanwhile
+        cute.arch.griddepcontrol_launch_dependents()  # the next kernel gets ready meanwhile
         cute.arch.sync_threads()
 
         if warp_index < 4:
             if warp_index == 0:
-                load(work, shared, q, k, v)
+                deal(work, shared)
+            elif warp_index == 1:
+                load_q(work, shared, q)
+            elif warp_index == 2:
+                load_k(work, shared, k)
+            else:
+                load_v(work, shared, v)
         else:
             attend(work, shared, outputs, scale, team=(warp_index >> 2) - 1)
 
@@ -459,6 +571,136 @@ def warp_arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
+def row_address(tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, wanted: Boolean) -> Int64:
+    """Negative for a row of zeros."""
+    return Int64(cutlass.select_(wanted, tensor[batch, row, head, None].iterator.toint(), Int64(-1)))
+
+
+@cute.jit
+def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32) -> None:
+    """In rounds, from the last rows up. Each lane finds a row, and what it must look up for that a round ahead."""
+    tile, lane = tiles[None, None, channel.slot(use)], cute.arch.lane_idx()
+    rows, columns = cute.size(tile, mode=[0]), cute.size(tile, mode=[1])
+    round_rows = 16 if cutlass.const_expr(rows % 32) else 32
+    page = source.page_of(where, rows - round_rows + lane)
+    channel.wait_empty(use)
+    for done in cutlass.range(round_rows, rows + 1, round_rows, unroll=1):
+        first = rows - done
+        found, page = source.address(where, first + lane, page), source.page_of(where, first - round_rows + lane)
+        target = tile.iterator.toint() + 128 * first
+        if cute.arch.vote_any_sync(found >= 0):
+            # Eight lanes copy a row, 16 bytes each of every block.
+            own_column = column + 8 * (lane & 7)
+            for eight in cutlass.range(0, round_rows, 8, unroll=2 if columns <= 128 else 1):
+                halves = [half + (lane >> 3) for half in (0, 4)]
+                starts = [cute.arch.shuffle_sync(found, eight + row) for row in halves]
+                for half in cutlass.range_constexpr(2):
+                    row, start = halves[half], starts[half]
+                    swizzled = target + 128 * (eight + row) + 16 * ((lane & 7) ^ row)
+                    for block in cutlass.range_constexpr(0, columns, 64):
+                        blank = (start < 0) | (own_column + block >= source.tensor.shape[3])
+                        copy_16_bytes(swizzled + 2 * rows * block, start + Int64(2 * own_column) + 2 * block, blank)
+        else:
+            for block in cutlass.range_constexpr(0, columns, 64):
+                for four in cutlass.range_constexpr(0, round_rows, 4):
+                    clear_16_bytes(target + 16 * lane + 2 * rows * block + 128 * four)
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[channel.full(use).toint()])
+    cute.arch.sync_warp()
+    warp_arrive(channel.full(use))
+
+
+def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
+    """If `blank`, it writes zeros and reads nothing."""
+    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
+
+
+def clear_16_bytes(target: Int32) -> None:
+    cute.arch.inline_ptx("st.shared.v2.b64 [{$r0}], {{$r1}, {$r1}};", read_only_args=[Int32(target), Int64(0)])
+
+
+class KeyGatherer(NamedTuple):
+    """K or V from pages of any size. A wrong page number gives zeros."""
+
+    tensor: cute.Tensor
+    table: cute.Tensor
+    page_size: cute.FastDivmodDivisorV2
+
+    def page_of(self, where: Span, row: Int32) -> Int32:
+        entry, _ = divmod(cutlass.max(where.row + row, 0), self.page_size)
+        return self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
+
+    def has_page(self, page: Int32) -> Boolean:
+        return Uint32(page) < Uint32(self.tensor.shape[0])
+
+    def address(self, where: Span, row: Int32, page: Int32) -> Int64:
+        _, offset = divmod(where.row + row, self.page_size)
+        return row_address(self.tensor, page, offset, where.head, where.wanted(0).has(row) & self.has_page(page))
+
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        gather_tile(self, channel, use, tiles, where, column)
+
+
+def key_gatherer(tensor: cute.Tensor, table: cute.Tensor) -> KeyGatherer:
+    return KeyGatherer(tensor, table, cute.FastDivmodDivisorV2(tensor.shape[1]))
+
+
+class CacheLoader(NamedTuple):
+    """TMA for a tile that lies within its sequence, in pieces that each lie within a page. Page -1 reads as zeros."""
+
+    atom: cute.CopyAtom
+    pages: cute.Tensor
+    piece: cute.Layout  # its rows, which as a layout stay static on their way into the kernel
+    keys: KeyGatherer
+
+    @cute.jit
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        tile, rows = tiles[None, None, channel.slot(use)], cute.size(self.piece)
+        pieces = cute.size(tile, mode=[0]) // rows
+        if where.wanted(0).cover(pieces * rows):
+            # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
+            own = rows * (cute.arch.lane_idx() & 15)
+            page, (_, offset) = self.keys.page_of(where, own), divmod(where.row + own, self.keys.page_size)
+            expect_tile(channel, use, tiles)
+            page = choose(self.keys.has_page(page), page, -1)
+            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
+                source = lane_box(offset, where.head, page, piece)
+                plane = self.pages[None, None, source.head, source.batch]
+                for smem, gmem in block_pairs(self.atom, tile, plane, (source.row, column), rows, rows * piece):
+                    cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
+        else:
+            self.keys.load(channel, use, tiles, where, column)
+
+
+def cache_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> CacheLoader:
+    atom, pages = block_map(cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor), rows)
+    return CacheLoader(atom, pages, cute.make_layout(rows), key_gatherer(tensor, table))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -474,9 +716,8 @@ class Rows(NamedTuple):
     def has(self, row: Int32) -> Boolean:
         return (self.start <= row) & (row < self.end)
 
-    def cut(self, first: Int32, count: int) -> Boolean:
-        """Whether they start or end among the `count` rows from `first`."""
-        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+    def cover(self, count: int) -> Boolean:
+        return (self.start <= 0) & (self.end >= count)
 
 
 class Span(NamedTuple):
@@ -514,94 +755,8 @@ def block_pairs(
     return pairs
 
 
-class RowMap(NamedTuple):
-    """A tensor map with the height of its box."""
-
-    atom: cute.CopyAtom
-    tensor: cute.Tensor
-    rows: cute.Layout  # as a layout it stays static on its way into the kernel
-
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Boolean, barrier: cute.Pointer
-    ) -> None:
-        """Fills the tile from row `at`. If the source is not wanted, a row before the tensor gives zeros."""
-        plane, rows = self.tensor[None, None, source.head, source.batch], cute.size(self.rows)
-        for smem, gmem in block_pairs(self.atom, tile, plane, (choose(wanted, source.row, -rows), column), rows, at):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=barrier)
-
-
-class RowMaps(NamedTuple):
-    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
-
-    A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
-    accesses fault even for rows that it fills with zeros.
-    """
-
-    whole: RowMap
-    eight: RowMap
-    one: RowMap
-
-    @cute.jit
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
-    ) -> None:
-        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
-        rows = cute.size(self.whole.rows)
-        if not wanted.cut(0, rows):
-            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
-        else:
-            for first in cutlass.range(0, rows, 8, unroll=1):
-                if not wanted.cut(first, 8):
-                    below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
-                else:
-                    for row in cutlass.range(first, first + 8, unroll=1):
-                        single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
-
-
-def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
-    operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
-    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
-
-
-class PageLoader(NamedTuple):
-    """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
-
-    maps: RowMaps
-    table: cute.Tensor
-    page_size: cute.FastDivmodDivisorV2
-
-    @property
-    def atom(self) -> cute.CopyAtom:
-        return self.maps.whole.atom
-
-    @cute.jit
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, rows = tiles[None, None, channel.slot(use)], cute.size(self.maps.whole.rows)
-        # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
-        entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
-        page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
-        page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
-        expect_tile(channel, use, tiles)
-        pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
-        if where.wanted(0).has(0) & where.wanted(0).has(pieces * rows - 1):
-            # Narrow pieces go in a straight line, or this warp could not keep up with memory.
-            for piece in cutlass.range(pieces, unroll=pieces if cute.size(tile, mode=[1]) <= 128 else 1):
-                source = lane_box(offset, where.head, page, piece)
-                self.maps.whole.copy(tile, rows * piece, source, column, Boolean(True), full)
-        else:
-            for index in cutlass.range(pieces, unroll=1):
-                source = lane_box(offset, where.head, page, index)
-                self.maps.copy(tile, rows * index, source, column, where.wanted(rows * index), full)
-
-
 def lane_box(row: Int32, head: Int32, page: Int32, lane: Int32) -> Box:
     return Box(cute.arch.shuffle_sync(row, lane), head, cute.arch.shuffle_sync(page, lane))
-
-
-def page_loader(tensor: cute.Tensor, rows: int, table: cute.Tensor) -> PageLoader:
-    return PageLoader(row_maps(tensor, rows), table, cute.FastDivmodDivisorV2(tensor.shape[1]))
 
 
 class GroupLoader(NamedTuple):
@@ -631,14 +786,14 @@ class EvenOrder(NamedTuple):
     """Tiles of equal cost, dealt out in turn. Workers that run together share a head, and so its K and V in L2."""
 
     workers: Int32
-    tiles: Int32
+    jobs: Int32
     q_tiles: cute.FastDivmodDivisorV2
 
     def start(self, worker: Int32) -> Int32:
         return worker
 
     def has(self, cursor: Int32) -> Boolean:
-        return cursor < self.tiles
+        return cursor < self.jobs
 
     def after(self, cursor: Int32) -> Int32:
         return cursor + self.workers
@@ -655,6 +810,10 @@ def even_order(q_tiles: Int32, heads: Int32, max_workers: Int32) -> EvenOrder:
 
 def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
+
+
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
 
 
 def read_length(lengths: cute.Tensor, index: Int32, most: Int32) -> Int32:

@@ -8,18 +8,21 @@ Choices
     rescale         when scores outgrow the row's maximum by 2^32
 
 Warps
-    0-3     load    32 registers    TMA loads, by one warp
+    0-3     load    32 registers    loads, and a warp that deals the tiles
     4-15    attend  160 registers   Q K', softmax, P V and the stores, 64 rows a team
 
 Channels
-    q       load -> attend  3 slots
-    kv      load -> attend  11 slots
+    job     load -> all     8 slots
+    q       load -> attend  6 slots
+    kv      load -> attend  8 slots
 
 SMEM bytes: 230400 used of 232448
-    q_barriers      [0, 48)                 48
-    kv_barriers     [48, 224)               176
-    q               [1024, 50176)           3 x 16384
-    kv              [50176, 230400)         11 x 16384
+    board           [0, 388)                388
+    job_barriers    [392, 520)              128
+    q_barriers      [520, 616)              96
+    kv_barriers     [616, 744)              128
+    q               [1024, 99328)           6 x 16384
+    kv              [99328, 230400)         8 x 16384
 """
 
 from __future__ import annotations
@@ -65,6 +68,7 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 TEAMS = 3  # warpgroups, each with 64 rows of the tile to itself
+FREE_STEPS = 2  # through a tile of no more steps, each team goes at its own pace
 MAX_IDLE_STEPS = 2  # that a team may sit out, since it holds on to a V meanwhile
 THREADS = 512
 LOAD_REGISTERS = 32
@@ -76,14 +80,17 @@ PADDED_V = 128
 DEPTH_QK = 128
 
 # SMEM, in bytes.
-Q_STAGES = TEAMS
-KV_STAGES = 11
+JOB_STAGES = 8
+Q_STAGES = 6
+KV_STAGES = 8
 Q_SLOT_BYTES = 16384
 KV_SLOT_BYTES = 16384
-SMEM_Q_BARRIERS = 0
-SMEM_KV_BARRIERS = 48
+SMEM_BOARD = 0
+SMEM_JOB_BARRIERS = 392
+SMEM_Q_BARRIERS = 520
+SMEM_KV_BARRIERS = 616
 SMEM_Q = 1024
-SMEM_KV = 50176
+SMEM_KV = 99328
 SMEM_BYTES = 230400
 
 
@@ -100,8 +107,11 @@ class Sequence(NamedTuple):
     def mask(self) -> CausalMask:
         return CausalMask(self)
 
+    def rows(self) -> Int32:
+        return self.seqlen_q
+
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.seqlen_q, TILE_Q)
+        return cute.ceil_div(self.rows(), TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -114,6 +124,7 @@ class Tile(NamedTuple):
     batch: Int32
     last_kv: Int32
     steps: Int32
+    teams: Int32  # that have any rows
 
     def first_key(self, step: Int32) -> Int32:
         return (self.last_kv - step) * TILE_KV
@@ -147,7 +158,8 @@ class Work(NamedTuple):
         last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
         steps = seq.mask().kv_steps(first_row, last_kv)
         steps = cute.arch.make_warp_uniform(steps)
-        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps)
+        teams = clamp((seq.rows() - first_row + 63) >> 6, 0, TEAMS)
+        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, teams)
 
     def place(self, tile: Tile, row: Int32) -> Place:
         return Place(Uint32(row) < Uint32(tile.seq.seqlen_q), 0, tile.seq.q_start + row, tile.head)
@@ -183,18 +195,17 @@ class Outputs(NamedTuple):
 
 @cute.kernel
 def sort_sequences(work: Work, mOrder: cute.Tensor) -> None:
-    """Writes the table of `work.order`, one thread for each sequence. It finds its row by counting those before it."""
-    count, index = mOrder.shape[0] - 1, cute.arch.block_idx()[0] * 128 + cute.arch.thread_idx()[0]
-    if index < count:
-        own = work.sequence(index)
-        rank, jobs = Int32(0), Int32(0)
-        for other in cutlass.range(count, unroll=4):
-            seq = work.sequence(other)
-            if (seq.seqlen_k > own.seqlen_k) | ((seq.seqlen_k == own.seqlen_k) & (other < index)):
-                rank, jobs = rank + 1, jobs + work.order.jobs_in(seq.q_tiles())
-        mOrder[rank, 0], mOrder[rank, 1] = jobs, 2 * index + (own.q_tiles() & 1)
-        if rank == count - 1:
-            mOrder[count, 0] = jobs + work.order.jobs_in(own.q_tiles())
+    """Writes the table of `work.order`, with one CTA: a counting sort by the number of keys."""
+    thread, count, buckets = cute.arch.thread_idx()[0], mOrder.shape[0] - 1, empty_buckets()
+    for batch in cutlass.range(thread, count, cta_threads(), unroll=1):
+        count_in(buckets, work.sequence(batch).seqlen_k >> 4)
+    sum_before(buckets)
+    cute.arch.sync_threads()
+    for batch in cutlass.range(thread, count, cta_threads(), unroll=1):
+        seq = work.sequence(batch)
+        row = count_in(buckets, seq.seqlen_k >> 4)
+        mOrder[row, 0], mOrder[row, 1] = work.order.jobs_in(seq.q_tiles()), 2 * batch + (seq.q_tiles() & 1)
+    sum_before(mOrder[None, 0])
 
 
 @cute.jit
@@ -216,8 +227,10 @@ def release(channel: Channel, use: Uint32) -> None:
 class Shared(NamedTuple):
     """What the roles share. K and V tiles take turns in one ring."""
 
+    job: Channel
     q: Channel
     kv: Channel
+    board: cute.Tensor
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
@@ -225,58 +238,139 @@ class Shared(NamedTuple):
 
 def shared_storage() -> Shared:
     return Shared(
+        job=channel_at(SMEM_JOB_BARRIERS, JOB_STAGES),
         q=channel_at(SMEM_Q_BARRIERS, Q_STAGES),
         kv=channel_at(SMEM_KV_BARRIERS, KV_STAGES),
+        board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
         sQ=smem_tiles(DTYPE, SMEM_Q, (64, PADDED_QK, Q_STAGES), Q_SLOT_BYTES),
         sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_QK, KV_STAGES), KV_SLOT_BYTES),
         sV=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_V, KV_STAGES), KV_SLOT_BYTES),
     )
 
 
+def post_tile(shared: Shared, job: Uint32, tile: Tile) -> None:
+    post_words(
+        shared.job,
+        job,
+        shared.board,
+        (*tile[1:], tile.seq.seqlen_q, tile.seq.seqlen_k, tile.seq.q_start, tile.seq.k_start),
+    )
+
+
+def read_tile(work: Work, shared: Shared, job: Uint32) -> Tile:
+    """After the last comes one of no steps."""
+    *fields, seqlen_q, seqlen_k, q_start, k_start = read_words(shared.job, job, shared.board, 11)
+    return Tile(work.seq._replace(seqlen_q=seqlen_q, seqlen_k=seqlen_k, q_start=q_start, k_start=k_start), *fields)
+
+
+def first_tile(work: Work, shared: Shared) -> tuple[Uint32, Tile]:
+    return Uint32(0), read_tile(work, shared, Uint32(0))
+
+
+def next_tile(work: Work, shared: Shared, job: Uint32) -> tuple[Uint32, Tile]:
+    done_with(shared.job, job)
+    return job + 1, read_tile(work, shared, job + 1)
+
+
 @cute.jit
-def load(work: Work, shared: Shared, q: SpanLoader, k: SpanLoader, v: SpanLoader) -> None:
-    """One warp. It runs as far ahead as the rings allow, into the next tile too."""
-    q_use, kv_use = Uint32(0), Uint32(0)
-    cursor = work.start()
+def deal(work: Work, shared: Shared) -> None:
+    """One warp. This CTA's tiles are known in advance."""
+    job, cursor = Uint32(0), work.start()
     while work.order.has(cursor):
-        tile = work.tile(cursor)
-        cursor = work.order.after(cursor)
+        post_tile(shared, job, work.tile(cursor))
+        job, cursor = job + 1, work.order.after(cursor)
+    post_words(shared.job, job, shared.board, (0,) * 7)
+
+
+@cute.jit
+def load_q(work: Work, shared: Shared, q: RaggedLoader) -> None:
+    """One warp. Each 64 rows take the next slot, and so fall to the next team."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
+        for block in cutlass.range(tile.teams, unroll=1):
+            q.load(shared.q, use, shared.sQ, tile.queries(tile.first_row + 64 * block))
+            use += 1
+        job, tile = next_tile(work, shared, job)
+
+
+@cute.jit
+def load_k(work: Work, shared: Shared, k: RaggedLoader) -> None:
+    """One warp. It runs as far ahead as the ring allows, into the next tile too."""
+    use = Uint32(0)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
         for step in cutlass.range(tile.steps, unroll=1):
             keys = tile.keys(tile.first_key(step))
-            k.load(shared.kv, kv_use, shared.sK, keys)
-            if step == 0:  # after K, whose slot is free sooner
-                for team in cutlass.range(TEAMS, unroll=1):
-                    q.load(shared.q, q_use + team, shared.sQ, tile.queries(tile.first_row + 64 * team))
-            v.load(shared.kv, kv_use + 1, shared.sV, keys)
-            kv_use += 2
-        q_use += TEAMS
+            k.load(shared.kv, use, shared.sK, keys)
+            use += 2
+        job, tile = next_tile(work, shared, job)
+
+
+@cute.jit
+def load_v(work: Work, shared: Shared, v: RaggedLoader) -> None:
+    """One warp, for the odd slots of the ring."""
+    use = Uint32(1)
+    job, tile = first_tile(work, shared)
+    while tile.steps > 0:
+        for step in cutlass.range(tile.steps, unroll=1):
+            v.load(shared.kv, use, shared.sV, tile.keys(tile.first_key(step)))
+            use += 2
+        job, tile = next_tile(work, shared, job)
+
+
+class Progress(NamedTuple):
+    """Where a team stands."""
+
+    job: Uint32
+    block: Int32  # which 64 rows of that tile are the team's, if it has so many
+    q_use: Uint32
+    use: Uint32  # of the next K
 
 
 @cute.jit
 def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32) -> None:
-    """One team. Each turn at the tensor cores is a P V and the Q K' of the step after it, across tiles too.
+    """One team. Rows go round the teams in blocks of 64, so that short tiles are worked on side by side."""
+    pass_turn(team, TEAMS, team == TEAMS - 1)
+    job, tile = first_tile(work, shared)
+    at = Progress(job, team, Uint32(team), Uint32(0))
+    while tile.steps > 0:
+        if at.block < tile.teams:
+            at = attend_tiles(work, shared, outputs, scale, team, at, tile)
+        else:
+            done_with(shared.job, at.job)
+            at = Progress(
+                at.job + 1,
+                at.block - tile.teams,
+                at.q_use,
+                sit_out(shared.kv, at.use, tile.steps, team, Boolean(False)),
+            )
+        tile = read_tile(work, shared, at.job)
+
+
+@cute.jit
+def attend_tiles(
+    work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32, at: Progress, tile: Tile
+) -> Progress:
+    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
 
     The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
-    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ[None, None, team], shared.sK, shared.sV
+    q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
-    softmax = row_softmax()
-    if team == TEAMS - 1:
-        pass_turn(team, TEAMS)
-
-    cursor = work.start()
-    tile, more = work.tile(cursor), Boolean(True)
-    q_use, use = Uint32(team), Uint32(0)  # `use` is that of the K whose scores are in S
-    idle = idle_steps(tile, team)
-    use = sit_out(kv, use, idle, team)
+    softmax, more = row_softmax(), Boolean(True)
+    job, block, q_use, use = at  # `use` is that of the K whose scores are in S
+    idle = idle_steps(tile, block)
+    use = sit_out(kv, use, idle, team, takes_turns(tile))
     q.wait_full(q_use)
     kv.wait_full(use)
-    start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+    cute.arch.fence_view_async_shared()
+    start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
     warpgroup.wait_group(0)
 
     while more:
         # The first step sets the maximum.
-        first_row = tile.first_row + 64 * team
+        first_row, in_turns = tile.first_row + 64 * block, takes_turns(tile)
         release(kv, use)
         if tile.steps == idle + 1:
             warp_arrive(q.empty(q_use))
@@ -289,10 +383,11 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
             kv.wait_full(v_use)
-            take_turn(team)
-            start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+            cute.arch.fence_view_async_shared()
+            take_turn(team, in_turns)
+            start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > idle + 1, b_is_v=True)
-            pass_turn(team, TEAMS)
+            pass_turn(team, TEAMS, in_turns)
 
             warpgroup.wait_group(1)
             release(kv, use)
@@ -311,45 +406,53 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
                 sums = softmax.exponentiate(tS, scale.late, softmax.recentre(tS, peaks, scale.late), tP)
             softmax.add(sums)
 
-        # The last P V. After the last tile the Q K' that goes with it reads stale SMEM, and nobody looks at it.
-        done, add = tile, tile.steps > idle + 1
-        following = work.order.after(cursor)
-        more = work.order.has(following)
-        cursor = choose(more, following, cursor)
+        # The last P V. If no tile follows, the Q K' that goes with it reads stale SMEM, and nobody looks at it.
+        add, block = tile.steps > idle + 1, block + TEAMS - tile.teams
+        tile = read_tile(work, shared, job + 1)
+        more = block < tile.teams
         v_use, use, q_use = use + 1, use + 2, q_use + TEAMS
-        tile = work.tile(cursor)
-        idle = choose(more, idle_steps(tile, team), 0)
-        use = sit_out(kv, use, idle, team)
+        idle = choose(more, idle_steps(tile, block), 0)
+        use = sit_out(kv, use, idle, team, takes_turns(tile))
         kv.wait_full(v_use)
-        take_turn(team)
+        cute.arch.fence_view_async_shared()
+        take_turn(team, in_turns)
         start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=add, b_is_v=True)
         if more:
             q.wait_full(q_use)
             kv.wait_full(use)
-        start_gemm(tS, sQ, sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-        pass_turn(team, TEAMS)
+            cute.arch.fence_view_async_shared()
+        start_gemm(tS, sQ[None, None, q.slot(q_use)], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
+        pass_turn(team, TEAMS, in_turns)
 
+        done = read_tile(work, shared, job)
         warpgroup.wait_group(1)
         release(kv, v_use)
         for r in cutlass.range_constexpr(2):
             place, values = work.place(done, first_row + thread_row(r)), row_of(tO, r)
             factor = outputs.finish(place, softmax.maximum[r], softmax.row_sum(r), writes=quad_lane() == 0)
             store_row(values, factor, outputs.mO[place.batch, place.token, place.head, None], place.exists)
+        done_with(shared.job, job)
+        job += 1
         warpgroup.wait_group(0)
+    return Progress(job, block, q_use, use)
 
 
-def idle_steps(tile: Tile, team: Int32) -> Int32:
-    """The first steps of a tile in which the team sees no key."""
-    unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * team + 63)
+def takes_turns(tile: Tile) -> Boolean:
+    return (tile.teams == TEAMS) & (tile.steps > FREE_STEPS)
+
+
+def idle_steps(tile: Tile, block: Int32) -> Int32:
+    """The first steps of a tile in which a block of its rows sees no key."""
+    unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * block + 63)
     return cutlass.max(cutlass.min(unseen, tile.steps - 1, MAX_IDLE_STEPS), 0)
 
 
 @cute.jit
-def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32) -> Uint32:
+def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32, in_turns: Boolean) -> Uint32:
     """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
-        take_turn(team)
-        pass_turn(team, TEAMS)
+        take_turn(team, in_turns)
+        pass_turn(team, TEAMS, in_turns)
         for unused in (use, use + 1):
             kv.wait_full(unused)
             release(kv, unused)
@@ -377,22 +480,26 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, mCuSeqlensQ, mCuSeqlensK, mOrder, sm_count)
         outputs = Outputs(mO, mLSE)
-        q = span_loader(mQ, 64)
-        k = span_loader(mK, TILE_KV)
-        v = span_loader(mV, TILE_KV)
+        q = ragged_loader(mQ, 64)
+        k = ragged_loader(mK, TILE_KV)
+        v = ragged_loader(mV, TILE_KV)
         scale = split_scale(Float32(scale))
-        sort_sequences(work, mOrder).launch(grid=cute.ceil_div(mOrder.shape[0], 128), block=128, stream=stream)
+        sort_sequences(work, mOrder).launch(grid=1, block=512, smem=SORT_SMEM_BYTES, stream=stream)
         self.kernel(work, q, k, v, outputs, scale).launch(
             grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
         )
 
     @cute.kernel
-    def kernel(self, work: Work, q: SpanLoader, k: SpanLoader, v: SpanLoader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(
+        self, work: Work, q: RaggedLoader, k: RaggedLoader, v: RaggedLoader, outputs: Outputs, scale: Scale
+    ) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == 0:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
+                shared.job.init(full_arrivals=1, empty_arrivals=15)
                 shared.q.init(full_arrivals=1, empty_arrivals=4)
                 shared.kv.init(full_arrivals=1, empty_arrivals=12)
                 cute.arch.mbarrier_init_fence()
@@ -401,8 +508,14 @@ class FmhaKernel:
         if warp_index < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
             if warp_index == 0:
-                load(work, shared, q, k, v)
-        elif work.order.has(work.start()):
+                deal(work, shared)
+            elif warp_index == 1:
+                load_q(work, shared, q)
+            elif warp_index == 2:
+                load_k(work, shared, k)
+            else:
+                load_v(work, shared, v)
+        else:
             cute.arch.setmaxregister_increase(ATTEND_REGISTERS)
             attend(work, shared, outputs, scale, team=(warp_index >> 2) - 1)
 
@@ -454,6 +567,106 @@ def warp_arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
+def row_address(tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, wanted: Boolean) -> Int64:
+    """Negative for a row of zeros."""
+    return Int64(cutlass.select_(wanted, tensor[batch, row, head, None].iterator.toint(), Int64(-1)))
+
+
+@cute.jit
+def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32) -> None:
+    """In rounds, from the last rows up. Each lane finds a row, and what it must look up for that a round ahead."""
+    tile, lane = tiles[None, None, channel.slot(use)], cute.arch.lane_idx()
+    rows, columns = cute.size(tile, mode=[0]), cute.size(tile, mode=[1])
+    round_rows = 16 if cutlass.const_expr(rows % 32) else 32
+    page = source.page_of(where, rows - round_rows + lane)
+    channel.wait_empty(use)
+    for done in cutlass.range(round_rows, rows + 1, round_rows, unroll=1):
+        first = rows - done
+        found, page = source.address(where, first + lane, page), source.page_of(where, first - round_rows + lane)
+        target = tile.iterator.toint() + 128 * first
+        if cute.arch.vote_any_sync(found >= 0):
+            # Eight lanes copy a row, 16 bytes each of every block.
+            own_column = column + 8 * (lane & 7)
+            for eight in cutlass.range(0, round_rows, 8, unroll=2 if columns <= 128 else 1):
+                halves = [half + (lane >> 3) for half in (0, 4)]
+                starts = [cute.arch.shuffle_sync(found, eight + row) for row in halves]
+                for half in cutlass.range_constexpr(2):
+                    row, start = halves[half], starts[half]
+                    swizzled = target + 128 * (eight + row) + 16 * ((lane & 7) ^ row)
+                    for block in cutlass.range_constexpr(0, columns, 64):
+                        blank = (start < 0) | (own_column + block >= source.tensor.shape[3])
+                        copy_16_bytes(swizzled + 2 * rows * block, start + Int64(2 * own_column) + 2 * block, blank)
+        else:
+            for block in cutlass.range_constexpr(0, columns, 64):
+                for four in cutlass.range_constexpr(0, round_rows, 4):
+                    clear_16_bytes(target + 16 * lane + 2 * rows * block + 128 * four)
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[channel.full(use).toint()])
+    cute.arch.sync_warp()
+    warp_arrive(channel.full(use))
+
+
+def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
+    """If `blank`, it writes zeros and reads nothing."""
+    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
+
+
+def clear_16_bytes(target: Int32) -> None:
+    cute.arch.inline_ptx("st.shared.v2.b64 [{$r0}], {{$r1}, {$r1}};", read_only_args=[Int32(target), Int64(0)])
+
+
+class RaggedLoader(NamedTuple):
+    """TMA for a tile that lies within its sequence. What is around a sequence, NaN perhaps, is never read."""
+
+    tensor: cute.Tensor
+    whole: TileLoader
+
+    @property
+    def atom(self) -> cute.CopyAtom:
+        return self.whole.atom
+
+    def page_of(self, where: Span, row: Int32) -> Int32:
+        return where.batch
+
+    def address(self, where: Span, row: Int32, page: Int32) -> Int64:
+        return row_address(self.tensor, page, where.start + where.row + row, where.head, where.wanted(0).has(row))
+
+    @cute.jit
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
+        if where.wanted(0).cover(cute.size(tiles, mode=[0])):
+            self.whole.load(channel, use, tiles, Box(where.start + where.row, where.head, where.batch), column)
+        else:
+            gather_tile(self, channel, use, tiles, where, column)
+
+
+def ragged_loader(tensor: cute.Tensor, rows: int) -> RaggedLoader:
+    return RaggedLoader(tensor, tile_loader(tensor, rows))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
+
+
 class Box(NamedTuple):
     """Where a tile starts, in a tensor whose sequences fill it."""
 
@@ -469,9 +682,8 @@ class Rows(NamedTuple):
     def has(self, row: Int32) -> Boolean:
         return (self.start <= row) & (row < self.end)
 
-    def cut(self, first: Int32, count: int) -> Boolean:
-        """Whether they start or end among the `count` rows from `first`."""
-        return (Uint32(self.start - first - 1) < count - 1) | (Uint32(self.end - first - 1) < count - 1)
+    def cover(self, count: int) -> Boolean:
+        return (self.start <= 0) & (self.end >= count)
 
 
 class Span(NamedTuple):
@@ -509,76 +721,27 @@ def block_pairs(
     return pairs
 
 
-class RowMap(NamedTuple):
-    """A tensor map with the height of its box."""
-
+class TileLoader(NamedTuple):
     atom: cute.CopyAtom
     tensor: cute.Tensor
-    rows: cute.Layout  # as a layout it stays static on its way into the kernel
 
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Boolean, barrier: cute.Pointer
-    ) -> None:
-        """Fills the tile from row `at`. If the source is not wanted, a row before the tensor gives zeros."""
-        plane, rows = self.tensor[None, None, source.head, source.batch], cute.size(self.rows)
-        for smem, gmem in block_pairs(self.atom, tile, plane, (choose(wanted, source.row, -rows), column), rows, at):
-            cute.copy(self.atom, gmem, smem, tma_bar_ptr=barrier)
-
-
-class RowMaps(NamedTuple):
-    """Copies that start and stop at any row, so that what lies around a sequence, NaN perhaps, is never read.
-
-    A map of overlapping windows would do that in one copy, but it must reach outside the tensor, and there TMA's own
-    accesses fault even for rows that it fills with zeros.
-    """
-
-    whole: RowMap
-    eight: RowMap
-    one: RowMap
-
-    @cute.jit
-    def copy(
-        self, tile: cute.Tensor, at: Int32, source: Box, column: Int32, wanted: Rows, barrier: cute.Pointer
-    ) -> None:
-        """The `wanted` rows from `source`, and zeros for the others, into the tile from row `at`."""
-        rows = cute.size(self.whole.rows)
-        if not wanted.cut(0, rows):
-            self.whole.copy(tile, at, source, column, wanted.has(0), barrier)
-        else:
-            for first in cutlass.range(0, rows, 8, unroll=1):
-                if not wanted.cut(first, 8):
-                    below = Box(source.row + first, source.head, source.batch)
-                    self.eight.copy(tile, at + first, below, column, wanted.has(first), barrier)
-                else:
-                    for row in cutlass.range(first, first + 8, unroll=1):
-                        single = Box(source.row + row, source.head, source.batch)
-                        self.one.copy(tile, at + row, single, column, wanted.has(row), barrier)
-
-
-def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
-    operation, view = cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor)
-    return RowMaps(*(RowMap(*block_map(operation, view, box), cute.make_layout(box)) for box in (rows, 8, 1)))
-
-
-class SpanLoader(NamedTuple):
-    maps: RowMaps
-
-    @property
-    def atom(self) -> cute.CopyAtom:
-        return self.maps.whole.atom
-
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Span, column: Int32 = 0) -> None:
-        tile, source = tiles[None, None, channel.slot(use)], Box(where.start + where.row, where.head, where.batch)
+    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Box, column: Int32 = 0) -> None:
+        tile, plane = tiles[None, None, channel.slot(use)], self.tensor[None, None, where.head, where.batch]
         expect_tile(channel, use, tiles)
-        self.maps.copy(tile, 0, source, column, where.wanted(0), channel.full(use))
+        for smem, gmem in block_pairs(self.atom, tile, plane, (where.row, column), cute.size(tile, mode=[0])):
+            cute.copy(self.atom, gmem, smem, tma_bar_ptr=channel.full(use))
 
 
-def span_loader(tensor: cute.Tensor, rows: int) -> SpanLoader:
-    return SpanLoader(row_maps(tensor, rows))
+def tile_loader(tensor: cute.Tensor, rows: int) -> TileLoader:
+    return TileLoader(*block_map(cpasync.CopyBulkTensorTileG2SOp(), rows_first(tensor), rows))
 
 
 def choose(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, if_true, if_false))
+
+
+def clamp(value: Int32, low: Int32, high: Int32) -> Int32:
+    return cutlass.min(cutlass.max(value, low), high)
 
 
 def read_length(lengths: cute.Tensor, index: Int32, most: Int32) -> Int32:
@@ -716,6 +879,62 @@ def inverse_sum(row_sum: Float32) -> Float32:
 
 def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * LN_2
+
+
+BUCKETS = 128  # of a sort by cost: eight for each power of two
+BOARD_WORDS = 4 * 32  # where the warps of a CTA leave their parts
+SORT_SMEM_BYTES = 4 * (BOARD_WORDS + BUCKETS + 2)
+
+
+def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
+    """This lane's value, merged with those of all lanes before it."""
+    for distance in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
+        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
+    return value
+
+
+def cta_threads() -> Int32:
+    return cute.arch.block_dim()[0]
+
+
+@cute.jit
+def sum_before(counts: cute.Tensor) -> None:
+    """Replaces each count by the sum of those before it. The last is a place for the total."""
+    board, lane, last = smem_words(Int32, 0, 32, 1), cute.arch.lane_idx(), cute.size(counts) - 1
+    total = Int32(0)
+    for first in cutlass.range(0, last + 1, cta_threads(), unroll=1):
+        cute.arch.sync_threads()
+        index = first + cute.arch.thread_idx()[0]
+        own = choose(index < last, counts[cutlass.min(index, last)], 0)
+        in_warp = warp_scan(own, Int32.__add__)
+        board[cute.arch.warp_idx()] = cute.arch.shuffle_sync(in_warp, 31)
+        cute.arch.sync_threads()
+        part = choose(32 * lane < cta_threads(), board[lane], 0)
+        before = cute.arch.warp_redux_sync(choose(lane < cute.arch.warp_idx(), part, 0), "add")
+        if index <= last:
+            counts[index] = total + before + in_warp - own
+        total += cute.arch.warp_redux_sync(part, "add")
+
+
+@cute.jit
+def empty_buckets() -> cute.Tensor:
+    """For a counting sort: `count_in` each item, `sum_before` the buckets, and then `count_in` gives an item's place."""
+    buckets = smem_words(Int32, 4 * BOARD_WORDS, BUCKETS + 1, 1)[None, 0]
+    if cute.arch.thread_idx()[0] < BUCKETS:
+        buckets[cute.arch.thread_idx()[0]] = 0
+    cute.arch.sync_threads()
+    return buckets
+
+
+def count_in(buckets: cute.Tensor, cost: Int32) -> Int32:
+    """The costliest come first."""
+    eighths = (Float32(cost + 1).bitcast(Int32) >> 20) - 8 * 127
+    return add_in_smem(buckets.iterator + cutlass.max(BUCKETS - 1 - eighths, 0), 1)
+
+
+def add_in_smem(word: cute.Pointer, count: Int32) -> Int32:
+    return Int32(cute.arch.atomic_add(word, Int32(count), sem="relaxed", scope="cta"))
 
 
 def block_layout(rows: int) -> cute.ComposedLayout:
@@ -995,10 +1214,15 @@ def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
 
 
-def take_turn(team: Int32) -> None:
+@cute.jit
+def take_turn(team: Int32, in_turns: Boolean) -> None:
     """Waits until the team before this one has started its GEMMs."""
-    cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
+    if in_turns:
+        cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
 
 
-def pass_turn(team: Int32, teams: int) -> None:
-    cute.arch.barrier_arrive(barrier_id=1 + choose(team == teams - 1, 0, team + 1), number_of_threads=256)
+@cute.jit
+def pass_turn(team: Int32, teams: cutlass.Constexpr[int], in_turns: Boolean) -> None:
+    barrier = 1 + choose(team == teams - 1, 0, team + 1)
+    if in_turns:
+        cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=256)

@@ -200,7 +200,7 @@ class Work(NamedTuple):
 
     def with_q_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(last_up_to(self.mStarts[None, Q_TILES], split(index, heads)[0]))
+        seq = self.sequence(last_up_to(self.mStarts[None, Q_TILES], divide(index, heads)[0]))
         return seq, index - seq.q_tiles_before * heads
 
     def k_tiles(self) -> Int32:
@@ -208,7 +208,7 @@ class Work(NamedTuple):
 
     def with_k_tile(self, index: Int32, heads: Int32) -> tuple[Sequence, Int32]:
         """The sequence that has a tile, counted through `heads` heads of each, and the count within it."""
-        seq = self.sequence(last_up_to(self.mStarts[None, K_TILES], split(index, heads)[0]))
+        seq = self.sequence(last_up_to(self.mStarts[None, K_TILES], divide(index, heads)[0]))
         return seq, index - seq.k_tiles_before * heads
 
 
@@ -217,7 +217,7 @@ def describe_work(mQ: cute.Tensor, mK: cute.Tensor, mStarts: cute.Tensor) -> Wor
     _, seqlen_k, kv_heads, _ = map(Int32, mK.shape)
     zero = Int32(0)
     seq = Sequence(zero, seqlen_q, seqlen_k, zero, zero, zero, zero)
-    return Work(seq, Int32(mStarts.shape[0] - 1), heads, kv_heads, split(heads, kv_heads)[0], mStarts)
+    return Work(seq, Int32(mStarts.shape[0] - 1), heads, kv_heads, divide(heads, kv_heads)[0], mStarts)
 
 
 class Gradients(NamedTuple):
@@ -294,7 +294,7 @@ def prepare_rows(work: Work, forward: Forward, gradients: Gradients, scratch: Sc
     clear_outside(gradients.q.plain, work.mStarts[0, Q_START], work.mStarts[work.sequences, Q_START])
     for tensor in (gradients.k.plain, gradients.v.plain):
         clear_outside(tensor, work.mStarts[0, K_START], work.mStarts[work.sequences, K_START])
-    index, head = split(cute.arch.block_idx()[0], work.heads)
+    index, head = divide(cute.arch.block_idx()[0], work.heads)
     if index < work.q_tiles():
         seq, q_tile = work.with_q_tile(index, 1)
         facts, row = scratch.facts(seq, head, q_tile), cute.arch.thread_idx()[0] >> 2
@@ -348,7 +348,7 @@ class Job(NamedTuple):
 
     def rows_of(self, step: Int32) -> tuple[Int32, Int32]:
         """The head and Q tile of a step. They go upwards, so that a later key tile follows an earlier one."""
-        back, member = split(step, self.heads)
+        back, member = divide(step, self.heads)
         return self.first_head + member, self.last_q - back
 
 
@@ -380,7 +380,7 @@ class Order(NamedTuple):
         exists = ticket < work.k_tiles() * lines
         seq, index = work.with_k_tile(choose(exists, ticket, 0), lines)
         line, k_tile = self.deal(index, lines, seq, last_bands=choose(seq.index == work.sequences - 1, 3, 1))
-        kv_head, part = split(line, self.parts)
+        kv_head, part = divide(line, self.parts)
         skipped = part * self.part_heads
         heads = choose(exists, cutlass.min(self.part_heads, work.group - skipped), 0)
         before, own, after = (seq.mask().q_span(cutlass.max(k_tile + i, 0), TILE_KV, TILE_Q) for i in (-1, 0, 1))
@@ -394,7 +394,7 @@ class Order(NamedTuple):
 def make_order(work: Work, scratch: Scratch, sm_count: Int32, deterministic: Int32) -> Order:
     """`mKeySums` has room for as many jobs as it takes to keep the GPU busy."""
     room = Int32(scratch.mKeySums.shape[0])
-    tiles = work.kv_heads * (split(work.seq.seqlen_k, TILE_KV)[0] + work.sequences)
+    tiles = work.kv_heads * (divide(work.seq.seqlen_k, TILE_KV)[0] + work.sequences)
     part_heads = parts_of(work.group, choose(tiles <= room, parts_of(3 * sm_count, tiles), 1))
     return Order(sm_count, work.kv_heads, parts_of(work.group, part_heads), part_heads, deterministic)
 
@@ -874,53 +874,6 @@ def set_count(counter: cute.Pointer, count: Int32) -> None:
         cute.arch.store(counter, Int32(count), sem="release", scope="gpu")
 
 
-def split(index: Int32, size: Int32) -> tuple[Int32, Int32]:
-    """divmod, of numbers that are not negative."""
-    quotient = Int32(Uint32(index) // Uint32(size))
-    return quotient, index - quotient * size
-
-
-def parts_of(total: Int32, size: Int32) -> Int32:
-    """The quotient, rounded up."""
-    return split(total + size - 1, size)[0]
-
-
-def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
-    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
-
-    The `last_bands` are walked as one.
-    """
-    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
-    band = cutlass.min(split(index, abreast * depth)[0], last)
-    first = band * abreast
-    place, line = split(index - first * depth, choose(band == last, lines - first, abreast))
-    return first + line, place
-
-
-def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
-    """A ring of small arrays, as (word, slot)."""
-    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
-
-
-def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
-    channel.wait_empty(use)
-    with cute.arch.elect_one():
-        for i, word in enumerate(words):
-            board[i, channel.slot(use)] = Int32(word)
-        cute.arch.mbarrier_arrive(channel.full(use))
-
-
-def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
-    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
-    channel.wait_full(use)
-    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
-
-
-def done_with(channel: Channel, use: Uint32) -> None:
-    cute.arch.sync_warp()
-    warp_arrive(channel.empty(use))
-
-
 def stage_piece(words: cute.Tensor, buffers: cute.Tensor, index: int) -> cute.Tensor:
     """Fills one of the warp's two buffers, in turn, and returns it. The caller commits one group of copies for each."""
     buffer = buffers[None, None, 2 * (cute.arch.warp_idx() & 7) + index % 2]
@@ -976,32 +929,11 @@ K_TILES = 3
 WIDEST = 4  # the most key tiles of any of them
 
 
-def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
-    """This lane's value, merged with those of all lanes before it."""
-    for distance in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
-        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
-    return value
-
-
 def rising(offset: Int32, before: Int32) -> tuple[Int32, Int32]:
     """The highest offset up to this lane's, and by how much this lane raised it."""
     highest = cutlass.max(warp_scan(offset, cutlass.max), before)
     earlier = cute.arch.shuffle_sync(highest, cute.arch.lane_idx() - 1)
     return highest, highest - choose(cute.arch.lane_idx() > 0, earlier, before)
-
-
-@cute.jit
-def last_up_to(column: cute.Tensor, value: Int32) -> Int32:
-    """The last sequence whose entry is at most `value`. A warp searches 32 ways at a time."""
-    low, count = Int32(0), Int32(cute.size(column) - 1)
-    while count > 1:
-        step = (count + 31) >> 5
-        probe = cute.arch.lane_idx() * step
-        passed = cute.arch.vote_ballot_sync((probe < count) & (column[low + cutlass.min(probe, count - 1)] <= value))
-        skipped = (Int32(cute.arch.popc(passed)) - 1) * step
-        low, count = low + skipped, cutlass.min(step, count - skipped)
-    return low
 
 
 def columns_in(values: cute.Tensor, first: int, count: int) -> cute.Tensor:
@@ -1174,6 +1106,53 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def divide(index: Int32, size: Int32) -> tuple[Int32, Int32]:
+    """divmod, of numbers that are not negative."""
+    quotient = Int32(Uint32(index) // Uint32(size))
+    return quotient, index - quotient * size
+
+
+def parts_of(total: Int32, size: Int32) -> Int32:
+    """The quotient, rounded up."""
+    return divide(total + size - 1, size)[0]
+
+
+def interleave(index: Int32, lines: Int32, depth: Int32, abreast: Int32, last_bands: Int32 = 1) -> tuple[Int32, Int32]:
+    """The line and the place along it, where `lines` of `depth` are walked in bands of `abreast`.
+
+    The `last_bands` are walked as one.
+    """
+    last = cutlass.max(parts_of(lines, abreast) - last_bands, 0)
+    band = cutlass.min(divide(index, abreast * depth)[0], last)
+    first = band * abreast
+    place, line = divide(index - first * depth, choose(band == last, lines - first, abreast))
+    return first + line, place
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
+
+
+def post_words(channel: Channel, use: Uint32, board: cute.Tensor, words: tuple[Int32, ...]) -> None:
+    channel.wait_empty(use)
+    with cute.arch.elect_one():
+        for i, word in enumerate(words):
+            board[i, channel.slot(use)] = Int32(word)
+        cute.arch.mbarrier_arrive(channel.full(use))
+
+
+def read_words(channel: Channel, use: Uint32, board: cute.Tensor, count: int) -> list[Int32]:
+    """They stay until the warp is `done_with` them, and to read them again is cheaper than to hold them."""
+    channel.wait_full(use)
+    return [cute.arch.make_warp_uniform(board[i, channel.slot(use)]) for i in range(count)]
+
+
+def done_with(channel: Channel, use: Uint32) -> None:
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 class Box(NamedTuple):
@@ -1360,6 +1339,27 @@ def logit_of(score: Float32, scale: Float32) -> Float32:
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
+
+
+def warp_scan(value: Int32, merge: Callable[[Int32, Int32], Int32]) -> Int32:
+    """This lane's value, merged with those of all lanes before it."""
+    for distance in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync(value, cute.arch.lane_idx() - distance)
+        value = choose(cute.arch.lane_idx() >= distance, merge(value, earlier), value)
+    return value
+
+
+@cute.jit
+def last_up_to(column: cute.Tensor, value: Int32) -> Int32:
+    """The last sequence whose entry is at most `value`. A warp searches 32 ways at a time."""
+    low, count = Int32(0), Int32(cute.size(column) - 1)
+    while count > 1:
+        step = (count + 31) >> 5
+        probe = cute.arch.lane_idx() * step
+        passed = cute.arch.vote_ballot_sync((probe < count) & (column[low + cutlass.min(probe, count - 1)] <= value))
+        skipped = (Int32(cute.arch.popc(passed)) - 1) * step
+        low, count = low + skipped, cutlass.min(step, count - skipped)
+    return low
 
 
 def block_layout(rows: int) -> cute.ComposedLayout:
