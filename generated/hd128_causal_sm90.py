@@ -66,7 +66,6 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
 TEAMS = 3  # warpgroups, each with 64 rows of the tile to itself
-FREE_STEPS = 2  # through a tile of no more steps, each team goes at its own pace
 MAX_IDLE_STEPS = 2  # that a team may sit out, since it holds on to a V meanwhile
 THREADS = 512
 LOAD_REGISTERS = 32
@@ -292,7 +291,6 @@ class Progress(NamedTuple):
 @cute.jit
 def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: Scale, team: Int32) -> None:
     """One team. Rows go round the teams in blocks of 64, so that short tiles are worked on side by side."""
-    pass_turn(team, TEAMS, team == TEAMS - 1)
     job, tile = first_tile(work, shared)
     at = Progress(job, team, Uint32(team), Uint32(0))
     while tile.steps > 0:
@@ -300,12 +298,7 @@ def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: S
             at = attend_tiles(work, shared, outputs, o, scale, team, at, tile)
         else:
             done_with(shared.job, at.job)
-            at = Progress(
-                at.job + 1,
-                at.block - tile.teams,
-                at.q_use,
-                sit_out(shared.kv, at.use, tile.steps, team, Boolean(False)),
-            )
+            at = Progress(at.job + 1, at.block - tile.teams, at.q_use, sit_out(shared.kv, at.use, tile.steps))
         tile = read_tile(work, shared, at.job)
     cute.arch.cp_async_bulk_wait_group(0, read=True)
 
@@ -315,15 +308,13 @@ def attend_tiles(
     work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: Scale, team: Int32, at: Progress, tile: Tile
 ) -> Progress:
     """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
-
-    The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
     q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
     softmax, more = row_softmax(), Boolean(True)
     job, block, q_use, use = at  # `use` is that of the K whose scores are in S
     idle = idle_steps(tile, block)
-    use = sit_out(kv, use, idle, team, takes_turns(tile))
+    use = sit_out(kv, use, idle)
     q.wait_full(q_use)
     kv.wait_full(use)
     start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
@@ -331,7 +322,7 @@ def attend_tiles(
 
     while more:
         # The first step sets the maximum.
-        first_row, in_turns = tile.first_row + 64 * block, takes_turns(tile)
+        first_row = tile.first_row + 64 * block
         release(kv, use)
         if tile.steps == idle + 1:
             warp_arrive(q.empty(q_use))
@@ -344,10 +335,8 @@ def attend_tiles(
             v_use, use = use + 1, use + 2
             kv.wait_full(use)
             kv.wait_full(v_use)
-            take_turn(team, in_turns)
             start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > idle + 1, b_is_v=True)
-            pass_turn(team, TEAMS, in_turns)
 
             warpgroup.wait_group(1)
             release(kv, use)
@@ -372,15 +361,13 @@ def attend_tiles(
         more = block < tile.teams
         v_use, use, q_use = use + 1, use + 2, q_use + TEAMS
         idle = choose(more, idle_steps(tile, block), 0)
-        use = sit_out(kv, use, idle, team, takes_turns(tile))
+        use = sit_out(kv, use, idle)
         kv.wait_full(v_use)
-        take_turn(team, in_turns)
         start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=add, b_is_v=True)
         if more:
             q.wait_full(q_use)
             kv.wait_full(use)
         start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
-        pass_turn(team, TEAMS, in_turns)
 
         done = read_tile(work, shared, job)
         warpgroup.wait_group(1)
@@ -396,10 +383,6 @@ def attend_tiles(
     return Progress(job, block, q_use, use)
 
 
-def takes_turns(tile: Tile) -> Boolean:
-    return (tile.teams == TEAMS) & (tile.steps > FREE_STEPS)
-
-
 def idle_steps(tile: Tile, block: Int32) -> Int32:
     """The first steps of a tile in which a block of its rows sees no key."""
     unseen = tile.last_kv - tile.seq.mask().last_kv(tile.first_row + 64 * block + 63)
@@ -407,11 +390,9 @@ def idle_steps(tile: Tile, block: Int32) -> Int32:
 
 
 @cute.jit
-def sit_out(kv: Channel, use: Uint32, steps: Int32, team: Int32, in_turns: Boolean) -> Uint32:
+def sit_out(kv: Channel, use: Uint32, steps: Int32) -> Uint32:
     """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
-        take_turn(team, in_turns)
-        pass_turn(team, TEAMS, in_turns)
         for unused in (use, use + 1):
             kv.wait_full(unused)
             release(kv, unused)
@@ -1013,17 +994,3 @@ def store_a(a: cute.Tensor, tile: cute.Tensor) -> None:
 def narrow(values: cute.Tensor, a: cute.Tensor) -> None:
     """Rounds an accumulator into an A operand. A thread holds the same elements of both, in the same order."""
     cute.make_tensor(a.iterator, values.shape).store(values.load().to(a.element_type))
-
-
-@cute.jit
-def take_turn(team: Int32, in_turns: Boolean) -> None:
-    """Waits until the team before this one has started its GEMMs."""
-    if in_turns:
-        cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
-
-
-@cute.jit
-def pass_turn(team: Int32, teams: cutlass.Constexpr[int], in_turns: Boolean) -> None:
-    barrier = 1 + choose(team == teams - 1, 0, team + 1)
-    if in_turns:
-        cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=256)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from fmhagen.runtime.call.tensors import Tensors
 
 DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
+SHORT_KEYS = 512  # up to this many, four teams are faster than three, where their registers hold the head
+SHORT_HEAD_DIM = 80
 
 # A rough model of a dense call's time, counted in the keys that one tile goes through.
 _WORKERS = 132
@@ -16,16 +18,19 @@ _PLANNING_KEYS = 768
 class Schedule(NamedTuple):
     decode: bool
     order: str
+    rows: int | None = None  # of a tile
 
 
 Schedules = tuple[Schedule, ...]
+Band = tuple[int | None, int | None]
 
 PLANNED = (Schedule(False, "planned"),)
 STATIC = {decode: (Schedule(decode, "static"),) for decode in (False, True)}
 DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in (False, True)}
+SHORT = (Schedule(False, "dynamic", 256), *DYNAMIC[False], *PLANNED)
 
 
-def schedules_for(given: Tensors, band: tuple[int | None, int | None], decode: bool | None, split: bool) -> Schedules:
+def schedules_for(given: Tensors, band: Band, decode: bool | None, split: bool, adjusts_scores: bool) -> Schedules:
     """Those that serve a call, the best first. The rest are for other architectures, and for older bundles."""
     varlen = "cu_seqlens_q" in given
     if decode is not None:
@@ -38,10 +43,14 @@ def schedules_for(given: Tensors, band: tuple[int | None, int | None], decode: b
         return DYNAMIC[True]
     if split:
         return PLANNED + STATIC[True]
-    return PLANNED + DYNAMIC[False] if _plan_pays(shape, given["k"].shape, band) else DYNAMIC[False] + PLANNED
+    keys = given["k"].shape
+    short = keys[-3] <= SHORT_KEYS and max(shape[-1], given["v"].shape[-1]) <= SHORT_HEAD_DIM
+    if short and band[0] is None and not adjusts_scores:
+        return SHORT
+    return PLANNED + DYNAMIC[False] if _plan_pays(shape, keys, band) else DYNAMIC[False] + PLANNED
 
 
-def _plan_pays(q: tuple[int, ...], k: tuple[int, ...], band: tuple[int | None, int | None]) -> bool:
+def _plan_pays(q: tuple[int, ...], k: tuple[int, ...], band: Band) -> bool:
     """It does where plain tiles would be mostly empty, or too few to fill the GPU."""
     queries, heads, keys, kv_heads, (left, right) = q[-3], q[-2], k[-3], k[-2], band
     if keys <= _PLANNING_KEYS or not kv_heads:

@@ -67,7 +67,8 @@ class Traits(NamedTuple):
 
 
 def _schedules(given: Tensors, options: Options) -> Schedules:
-    return schedules_for(given, options[:2], options.decode, options.num_splits is not None)
+    adjusts_scores = bool(options.softcap or options.score)
+    return schedules_for(given, options[:2], options.decode, options.num_splits is not None, adjusts_scores)
 
 
 def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
@@ -141,6 +142,7 @@ def document_of(traits: Traits, arch: str) -> Document:
         "varlen": traits.varlen,
         "paged": traits.page_size is not None,
         "decode": "decode" in values,
+        "short": "q" in values.get("tiler", ()),
         "planned": values.get("schedule") == {"order": "planned"},
     }
     words = [f"hd{traits.head_dim_qk}", values["dtype"], *(word for word, used in features.items() if used)]
@@ -181,7 +183,8 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
     orders = next((each.orders for name, each in ARCHITECTURES.items() if name == arch), ("static",))
-    decode, order = next(each for each in traits.schedules if each.order in orders)
+    decode, order, rows = next(each for each in traits.schedules if each.order in orders)
+    page = None if traits.page_size is None else _page_rows(traits.page_size)
     values = {
         "arch": arch,
         "dtype": _DTYPE_NAMES[traits.dtype],
@@ -190,7 +193,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "batch": "varlen" if traits.varlen else None,
         "cache": "paged" if paged else "padded" if traits.padded else None,
         "decode": decode or None,
-        "tiler": None if traits.page_size is None else {"page": _page_rows(traits.page_size)},
+        "tiler": _without_none({"q": rows, "page": page}) or None,
         "operands": {"v": "k"} if traits.v_is_k else None,
         "softmax": _softmax(traits) or None,
         "schedule": None if order == "static" else {"order": order},

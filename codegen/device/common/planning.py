@@ -22,6 +22,7 @@ LENGTHS = 5
 CANDIDATES = 8  # candidate n splits until each worker has about n jobs, and the one that would end first is taken
 SPLIT_STEPS = 2  # the fewest in a split
 MERGE_STEPS = 3.0  # what it costs that there is anything to merge
+L2_SHARE = 16 << 20  # bytes of K and V that jobs may go through side by side
 
 
 class Demand(NamedTuple):

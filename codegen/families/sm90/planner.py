@@ -20,6 +20,7 @@ BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
 DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
 MAX_KV_STAGES = 16
+LIGHT_SOFTMAX_HEAD_DIM = 128
 NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
 
 
@@ -49,6 +50,13 @@ class Sm90Plan(ForwardPlan):
     @property
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
+
+    @property
+    def takes_turns(self) -> bool:
+        """Four teams keep the tensor cores busy without turns, and so do three with a light softmax on whole tiles."""
+        a = self.attention
+        light = a.head_dim_v >= LIGHT_SOFTMAX_HEAD_DIM and a.score is None and not self.gathers
+        return self.teams == 2 or (self.teams == 3 and not light)
 
     @property
     def padded_p(self) -> int:
@@ -106,8 +114,10 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in REGISTERS], where)
     if not spec.tiler.q:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
+        rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
+    keys += [48] * (spec.tiler.q == 4 * TEAM_ROWS and not spec.tiler.kv)
     step = max(attention.page or 1, attention.element.mma_depth)
     if keys[0] % step or keys[0] > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
@@ -117,10 +127,18 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     return [Shape(*shape) for shape in product(rows, keys, q_sources, p_sources) if shape[1] % step == 0]
 
 
+def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
+    """A ragged batch has many short tiles, and four teams work on the most of them at once."""
+    plain = not attention.adjusts_scores and attention.mask.left is None and not spec.operands.q
+    small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
+    return attention.planned and attention.packed_keys and plain and small
+
+
 def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
     """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can."""
     busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
-    for spare in (BUSY_SPARE_REGISTERS if busy else SPARE_REGISTERS, SPARE_REGISTERS):
+    roomy = busy and not _suits_four_teams(spec, attention)
+    for spare in (BUSY_SPARE_REGISTERS if roomy else SPARE_REGISTERS, SPARE_REGISTERS):
         if fitting := [shape for shape in shapes if shape.operand_registers(attention) + spare <= shape.registers]:
             return fitting
     shape = shapes[-1]
