@@ -307,8 +307,7 @@ def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: S
 def attend_tiles(
     work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: Scale, team: Int32, at: Progress, tile: Tile
 ) -> Progress:
-    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
-    """
+    """Until a tile has no rows for the team. Each P V starts together with the Q K' of the step after it."""
     q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
     softmax, more = row_softmax(), Boolean(True)
@@ -391,7 +390,7 @@ def idle_steps(tile: Tile, block: Int32) -> Int32:
 
 @cute.jit
 def sit_out(kv: Channel, use: Uint32, steps: Int32) -> Uint32:
-    """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
+    """Passes on the team's slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
         for unused in (use, use + 1):
             kv.wait_full(unused)

@@ -306,9 +306,9 @@ def attend(work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: S
 def attend_tiles(
     work: Work, shared: Shared, outputs: Outputs, o: WarpStorer, scale: Scale, team: Int32, at: Progress, tile: Tile
 ) -> Progress:
-    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
+    """Until a tile has no rows for the team. Each P V starts together with the Q K' of the step after it.
 
-    The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
+    The teams take turns at the tensor cores (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
     q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)

@@ -372,8 +372,7 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
 def attend_tiles(
     work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32, at: Progress, tile: Tile
 ) -> Progress:
-    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
-    """
+    """Until a tile has no rows for the team. Each P V starts together with the Q K' of the step after it."""
     q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
     softmax, more = row_softmax(), Boolean(True)
@@ -452,7 +451,7 @@ def attend_tiles(
 
 @cute.jit
 def sit_out(kv: Channel, use: Uint32, steps: Int32) -> Uint32:
-    """Passes on the team's turn and its slots for `steps` steps. Returns the use of the next K."""
+    """Passes on the team's slots for `steps` steps. Returns the use of the next K."""
     for _ in cutlass.range(steps, unroll=1):
         for unused in (use, use + 1):
             kv.wait_full(unused)

@@ -352,9 +352,9 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int
 def attend_tiles(
     work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: Int32, at: Progress, tile: Tile
 ) -> Progress:
-    """Until a tile has no rows for the team. Each turn at the tensor cores is a P V and the Q K' of the step after it.
+    """Until a tile has no rows for the team. Each P V starts together with the Q K' of the step after it.
 
-    The teams take their turns in a fixed order (ping-pong), so that the softmax of each runs under the others' GEMMs.
+    The teams take turns at the tensor cores (ping-pong), so that the softmax of each runs under the others' GEMMs.
     """
     q, kv, sQ, sK, sV = shared.q, shared.kv, shared.sQ, shared.sK, shared.sV
     tS, tP, tO = accumulator(TILE_KV), a_operand(DTYPE, TILE_KV), accumulator(HEAD_DIM_V)
@@ -919,7 +919,7 @@ def sum_before(counts: cute.Tensor) -> None:
 
 @cute.jit
 def empty_buckets() -> cute.Tensor:
-    """For a counting sort: `count_in` each item, `sum_before` the buckets, and then `count_in` gives an item's place."""
+    """For a counting sort: `count_in` each item, `sum_before` the buckets, and `count_in` gives an item's place."""
     buckets = smem_words(Int32, 4 * BOARD_WORDS, BUCKETS + 1, 1)[None, 0]
     if cute.arch.thread_idx()[0] < BUCKETS:
         buckets[cute.arch.thread_idx()[0]] = 0

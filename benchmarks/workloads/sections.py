@@ -63,8 +63,12 @@ def _mixed_with(heads: tuple[int, int], head_dim: int) -> Row:
     return _row(f"the first step, {heads[0]}/{heads[1]} heads, d{head_dim}", case, (TORCH,) if head_dim <= 256 else ())
 
 
+def _latent(case: Case) -> Case:
+    return replace(case, heads=(128, 1), head_dim=576, v_in_k=512, page=64)
+
+
 def _mla(label: str, case: Case) -> Row:
-    return _row(f"MLA, {label}", replace(case, heads=(128, 1), head_dim=576, v_in_k=512, page=64))
+    return _row(f"MLA, {label}", _latent(case))
 
 
 # These show whether the tuning holds away from the twelve steps.
@@ -146,6 +150,7 @@ SWEEPS = {
     **_sweep("tokens, batch 256, 12 heads, d64", lambda n: _dense(256, 12, n, 64), _pairs(32, 64, 128, 192, 256)),
     **_sweep("batch, paged decodes at 2k", lambda n: _step((n, 1, 2 * K)), _pairs(16, 33, 66, 132, 264)),
     **_sweep("batch, dense decodes at 2k", lambda n: _unpaged((n, 1, 2 * K)), _pairs(16, 33, 66, 132)),
+    **_sweep("batch, MLA, 4 queries at 4k", lambda n: _latent(_step((n, 4, 4 * K))), _pairs(16, 33, 49)),
     **_sweep("batch, paged prefills of 128", lambda n: _step((n, 128, 128)), _pairs(16, 33, 66, 132)),
 }
 

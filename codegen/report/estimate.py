@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from ..families.backward.rules import TEAMS, BackwardPlan
 from ..families.sm90_fused.planner import FusedPlan
-from ..model.attention import Attention
 from ..model.hardware import ARCHITECTURES, MMA_MAX_N
 from ..model.plan import Plan
 from ..spec.expressions import Apply, Expression
@@ -37,7 +36,7 @@ def _forward(plan: Plan) -> Estimate:
     loaded = a.element.bytes * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
     cycles = {
         "tensor cores": 2 * scores * (a.depth_qk + plan.tile_v) / rates.flops,
-        "exponentials": scores * (_exponentials(a) - plan.polynomial_exp2) / rates.exponentials,
+        "exponentials": scores * (_exponentials(plan) - plan.polynomial_exp2) / rates.exponentials,
         "SMEM": (loaded + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
     }
@@ -61,7 +60,7 @@ def _backward(plan: BackwardPlan) -> Estimate:
         staged, dram = 2 * stored, {"DRAM": (stored + 3 * width * scores) / rates.dram_bytes}
     cycles = {
         "tensor cores": sum(each.flops for each in gemms) / rates.flops,
-        "exponentials": scores * _exponentials(a) / rates.exponentials,
+        "exponentials": scores * _exponentials(plan) / rates.exponentials,
         "SMEM": (loaded + operands + staged) / rates.smem_bytes,
         "L2": (loaded + stored) / rates.l2_bytes,
         **dram,
@@ -70,9 +69,10 @@ def _backward(plan: BackwardPlan) -> Estimate:
     return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
 
 
-def _exponentials(attention: Attention) -> int:
+def _exponentials(plan: Plan) -> int:
     """For each score."""
-    return 1 + _SPECIAL_FUNCTIONS["tanh"] * bool(attention.softcap) + _special_functions(attention.score)
+    a, tanh = plan.attention, 1 if plan.hardware_tanh else _SPECIAL_FUNCTIONS["tanh"]
+    return 1 + tanh * bool(a.softcap) + _special_functions(a.score)
 
 
 def _operand_bytes(plan: Plan) -> int:

@@ -13,6 +13,11 @@ from ..model.warps import Role
 from ..spec import expressions
 from .estimate import estimate
 
+_ORDERS = {
+    "dynamic": "each CTA draws a tile as it comes free",
+    "planned": "heads packed and keys split as the lengths need, and tiles drawn as CTAs come free",
+}
+
 
 def describe(program: Program) -> str:
     return "\n\n".join([title(program), *(section for plan in program.plans for section in _sections(plan))])
@@ -65,7 +70,7 @@ def as_json(plan: Plan) -> dict[str, object]:
             "score": None if attention.score is None else expressions.source(attention.score),
             "parameters": list(attention.parameters),
         },
-        "schedule": {"cluster": plan.cluster},
+        "schedule": {"cluster": plan.cluster, "order": attention.order},
         **_resources_json(plan),
     }
 
@@ -133,6 +138,8 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
         rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
     if plan.cluster > 1:
         rows.append(["cluster", f"{plan.cluster} CTAs share each K and V load"])
+    if order := _ORDERS.get(plan.attention.order):
+        rows.append(["order", order])
     return rows
 
 

@@ -93,7 +93,9 @@ class Tiler(Section):
     q: Size | None = key(None, "Query rows that a CTA works on at a time.")
     kv: Size | None = key(None, "Keys of one step.")
     v: Size | None = key(None, "sm_100a: columns of V for one pass over the keys. A wider V takes several passes.")
-    page: Size | None = key(None, "Rows of one copy from a paged cache, whose page size must be a multiple. 1 fits any.")
+    page: Size | None = key(
+        None, "Rows of one copy from a paged cache, whose page size must be a multiple. 1 fits any."
+    )
 
 
 class Operands(Section):

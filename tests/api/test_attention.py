@@ -102,17 +102,22 @@ def test_saved_spec_is_the_kernel_that_attention_uses(name, loads, tmp_path):
         (9, {"softcap": np.float32(30)}, {"softmax": {"softcap": 30.0}}),
         (9, {"sinks": meta(4), "softcap": 30}, {"softmax": {"sink": True, "softcap": 30.0}}),
         (4, {}, {"decode": True}),
-        (4, {"decode": False}, {}),
-        (5, {}, {}),
-        (9, {"num_splits": 2}, {"decode": True}),
         (9, {"seqlens_k": meta(2)}, {"cache": "padded"}),
-        (9, {"seqlens_k": meta(2), "page_table": meta(2, 1)}, {"cache": "paged", "tiler": {"page": 32}}),
     ],
 )
 def test_spec_from_meta_tensors(seq, options, spec):
-    q, k, v = meta(2, seq, 4, 64), meta(2, 96, 4, 64), meta(2, 96, 4, 64)
-    text = fmhagen.spec_for(q, k, v, arch="sm_90a", return_lse=True, **options)
-    assert yaml.safe_load(text) == {"arch": "sm_90a", "dtype": "bf16", "head_dim": 64} | spec
+    """test_choice.py has the schedules."""
+    q, k, v = meta(2, seq, 4, 128), meta(2, 96, 4, 128), meta(2, 96, 4, 128)
+    values = yaml.safe_load(fmhagen.spec_for(q, k, v, arch="sm_90a", return_lse=True, **options))
+    del values["schedule"]
+    assert values == {"arch": "sm_90a", "dtype": "bf16", "head_dim": 128} | spec
+
+
+@pytest.mark.parametrize(("size", "rows"), [(1, 1), (24, 1), (16, 16), (96, 32), (256, 64)])
+def test_pages_of_any_size_are_read_in_the_largest_pieces_that_fit(size, rows):
+    q, k, v = meta(2, 9, 4, 64), meta(2, size, 4, 64), meta(2, size, 4, 64)
+    values = yaml.safe_load(fmhagen.spec_for(q, k, v, arch="sm_90a", seqlens_k=meta(2), page_table=meta(2, 1)))
+    assert (values["cache"], values["tiler"]) == ("paged", {"page": rows})
 
 
 def test_spec_sees_that_v_is_k_and_leaves_out_an_unwanted_lse():
@@ -162,7 +167,7 @@ def test_a_kernel_is_loaded_once_for_all_shapes_and_scales(loads):
         ({"sinks": random(3).float()}, ValueError, "sinks has shape"),
         ({"cu_seqlens_q": [0, 9]}, TypeError, "cu_seqlens_q must be a torch.Tensor"),
         ({"cu_seqlens_k": torch.tensor([0, 9]).int()}, TypeError, "cu_seqlens_k"),
-        ({"page_table": torch.zeros(1, 1).int()}, ValueError, "k has pages of 9"),
+        ({"page_table": torch.zeros(1, 1).int()}, TypeError, "also needs seqlens_k"),
     ],
 )
 def test_a_wrong_call_is_refused_before_anything_is_compiled(changes, error, message, loads):

@@ -120,7 +120,7 @@ def test_a_model_on_meta_records_the_kernels_that_a_real_one_loads(loads, monkey
         monkeypatch.setenv("FMHAGEN_RECORD", str(tmp_path))
         monkeypatch.setenv("FMHAGEN_ARCH", "sm_90a")
         warm_up(copy.deepcopy(real).to("meta"))
-    assert len(loads) == 8
+    assert len(loads) == 6
     assert {module_of(spec).digest for spec in tmp_path.iterdir()} == {target.module.digest for target in loads}
 
 

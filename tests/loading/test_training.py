@@ -42,9 +42,10 @@ def use_bundle(monkeypatch, folder, *specs):
 
 
 def test_only_a_call_that_needs_a_gradient_has_backward_in_its_spec():
-    assert fmhagen.spec_for(*leaves(), arch="sm_90a", deterministic=True) == f"{SPEC}backward: true\n"
+    start, order = f"{SPEC}tiler:\n  q: 256\n", "schedule:\n  order: dynamic\n"
+    assert fmhagen.spec_for(*leaves(), arch="sm_90a", deterministic=True) == f"{start}{order}backward: true\n"
     with torch.no_grad():
-        assert fmhagen.spec_for(*leaves(), arch="sm_90a") == f"{SPEC}softmax:\n  lse: false\n"
+        assert fmhagen.spec_for(*leaves(), arch="sm_90a") == f"{start}softmax:\n  lse: false\n{order}"
 
 
 def test_the_bundle_of_one_spec_serves_a_call_with_and_without_gradients(compiled, tmp_path, monkeypatch):

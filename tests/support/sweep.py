@@ -1,4 +1,5 @@
 """Seeded specs in which every value of each feature meets every value of every other, on both architectures.
+Hopper's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
 the sweep of specs that have a backward module, which only Hopper has.
@@ -148,13 +149,21 @@ def backward_specs():
     }
 
 
+def dealt_spec(choice, index):
+    """A Hopper spec again, with its tiles dealt on the GPU. Every other paged cache has pages of any size."""
+    values = spec("sm_90a", choice, index)
+    if choice["cache"] == "paged" and index % 2:
+        values["tiler"] = {"page": 1}
+    if choice["batch"] == "dense" and index % 3:
+        return values | {"schedule": {"order": "dynamic"}}
+    return values | {"decode": False, "schedule": {"order": "planned"}}
+
+
 def specs():
     """Each spec's text, by name."""
-    return {
-        f"sweep_{arch}_{index:02}": yaml.safe_dump(spec(arch, choice, index), sort_keys=False)
-        for arch in ARCHS
-        for index, choice in enumerate(choices(arch))
-    }
+    values = {f"{arch}_{i:02}": spec(arch, choice, i) for arch in ARCHS for i, choice in enumerate(choices(arch))}
+    values |= {f"dealt_{i:02}": dealt_spec(choice, i) for i, choice in enumerate(choices("sm_90a"))}
+    return {f"sweep_{name}": yaml.safe_dump(each, sort_keys=False) for name, each in values.items()}
 
 
 def write(name, folder):

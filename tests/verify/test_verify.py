@@ -39,7 +39,8 @@ RIGHT = {
     "V is K": {"head_dim_qk": 24, "tensors": V_IS_K},
     "window, no LSE": {"mask": WINDOW, "tensors": NO_LSE},
     "varlen partial": {"dtype": "fp16", **taking("sinks", *VARLEN, results=("row_max", "row_sum"))},
-    "padded ALiBi": {"dtype": "fp16", "mask": CAUSAL, "score": ALIBI, **taking("parameter_slope", *PADDED)},
+    "padded ALiBi": {"dtype": "fp16", "mask": CAUSAL, "score": ALIBI, "planned": True}
+    | taking("parameter_slope", *PADDED),
     "paged decode": {"mask": CAUSAL, "softcap": 30.0, **taking("sinks", "cu_seqlens_q", *PAGED, decode=True)},
 }
 

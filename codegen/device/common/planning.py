@@ -19,7 +19,9 @@ SPLITS = 3
 PARTIAL = 4  # its first row among the partial results, or -1 if it is not split
 LENGTHS = 5
 
-CANDIDATES = 8  # candidate n splits until each worker has about n jobs, and the one that would end first is taken
+CANDIDATES = 8  # ways to cut a batch. The one that would end first is taken
+EVEN_CUTS = 6  # of those, which split all sequences alike
+EVEN_ROUNDS = 4.0  # from so many rounds of the longest job on, a batch ends evenly with no splits
 SPLIT_STEPS = 2  # the fewest in a split
 MERGE_STEPS = 3.0  # what it costs that there is anything to merge
 L2_SHARE = 16 << 20  # bytes of K and V that jobs may go through side by side
@@ -33,14 +35,30 @@ class Demand(NamedTuple):
     steps: Int32  # of the longest
     fill: Float32  # the mean of their steps, as a share of that
 
-    def splits(self, per_step: Float32, workers: Int32) -> Int32:
-        wanted = Int32(Float32(self.steps) * per_step + 1e-3)
-        return clamp(cutlass.min(wanted, self.steps // SPLIT_STEPS), 1, workers)
-
     def job_cost(self, splits: Int32, keys: int) -> Float32:
         """A row of partial results is written and read, in fp32, which takes about as long as one key and a half."""
         rows = Float32(choose(splits > 1, self.rows, 0)) * cute.arch.rcp_approx(Float32(cutlass.max(self.tiles, 1)))
         return Float32(parts_of(self.steps, splits) + 1) + rows * (1.5 / keys)
+
+
+class Cut(NamedTuple):
+    """The sequences from `first` on are split, in proportion to their steps."""
+
+    first: Int32
+    per_step: Float32
+
+    def splits(self, batch: Int32, demand: Demand, workers: Int32) -> Int32:
+        wanted = choose(batch >= self.first, Int32(Float32(demand.steps) * self.per_step + 1e-3), 1)
+        return clamp(cutlass.min(wanted, demand.steps // SPLIT_STEPS), 1, workers)
+
+
+def candidate_cut(n: Int32, worker_steps: Float32, longest: Float32, sequences: Float32) -> Cut:
+    """The first give each worker about n jobs. The rest spread only a last, partial round, as one or two jobs each."""
+    rounds, even = worker_steps * cute.arch.rcp_approx(longest), n < EVEN_CUTS
+    in_whole_rounds = Int32(sequences * Float32(Int32(rounds)) * cute.arch.rcp_approx(rounds))
+    first = choose(even, 0, cutlass.min(in_whole_rounds, Int32(sequences) - 1))
+    jobs = Float32(choose(even, n, n - EVEN_CUTS + 1))
+    return Cut(first, jobs * sequences * cute.arch.rcp_approx(worker_steps * (sequences - Float32(first))))
 
 
 def end_time(total: Float32, squares: Float32, longest: Float32, workers: Int32) -> Float32:

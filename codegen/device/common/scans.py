@@ -80,7 +80,7 @@ def sum_before(counts: cute.Tensor) -> None:
 
 @cute.jit
 def empty_buckets() -> cute.Tensor:
-    """For a counting sort: `count_in` each item, `sum_before` the buckets, and then `count_in` gives an item's place."""
+    """For a counting sort: `count_in` each item, `sum_before` the buckets, and `count_in` gives an item's place."""
     buckets = smem_words(Int32, 4 * BOARD_WORDS, BUCKETS + 1, 1)[None, 0]
     if cute.arch.thread_idx()[0] < BUCKETS:
         buckets[cute.arch.thread_idx()[0]] = 0

@@ -34,7 +34,7 @@ def score_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
 
 
 def hardware_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
-    """One instruction. The PTX ISA promises a relative error of 2^-11, and Hopper's is below 2^-16."""
+    """One instruction. The PTX ISA promises a relative error of 2^-11, and Hopper's measures below 2^-16."""
     return cute.math.tanh(x, fastmath=True)
 
 

@@ -41,8 +41,9 @@ def mixed_steps(trial: ForwardTrial) -> None:
         ([300, 0, 70, 5, 1, 0, *[1] * len(decodes)], [300, 0, long // 3, long // 2, long, 50, *decodes]),
         ([1, 8, 9, 0], [long, long - 1, long // 2, long]),
         ([130], [long]),
+        ([1, 0, 200, *[1] * trial.size(29, 2)], [300, 20, 200, *range(trial.size(29, 2))]),  # too few and short to plan
     ]
-    for (rows, keys), heads in zip(steps, [(4, 2), (7, 1), (6, 2)], strict=True):
+    for (rows, keys), heads in zip(steps, [(4, 2), (7, 1), (6, 2), (4, 2)], strict=True):
         inputs = trial.ragged(rows, keys, heads=heads)
         for ctas in (None, 5, 24):
             trial.check(inputs, ctas=ctas)
@@ -123,7 +124,15 @@ def wrong_pages(trial: Trial) -> None:
     inputs = trial.inputs(70, 9 * page - 3 * (page > 3), batch=2)
     arguments = trial.lay_out(inputs, trial.among_nan)
     count = len(arguments["k"])
-    numbers = [-1, count, count + 1, min(2**32 // page // 2 + 1, INT_MAX), min(2**32 // page + 1, INT_MAX), INT_MAX, INT_MIN]
+    numbers = [
+        -1,
+        count,
+        count + 1,
+        min(2**32 // page // 2 + 1, INT_MAX),
+        min(2**32 // page + 1, INT_MAX),
+        INT_MAX,
+        INT_MIN,
+    ]
     for place, number in enumerate(numbers, start=2):
         arguments["page_table"][place % 2, place] = number
         for tensor in (inputs.k, inputs.v):

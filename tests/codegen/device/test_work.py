@@ -8,6 +8,7 @@ import types
 from unittest import mock
 
 import cutlass
+import numpy as np
 import pytest
 from cutlass import cute
 from hypothesis import given, settings
@@ -40,6 +41,7 @@ def plain_numbers():
         patch.setattr(cutlass, "select_", lambda condition, a, b: a if condition else b)
         patch.setattr(cutlass, "min", lambda *values: min(map(int, values)))
         patch.setattr(cutlass, "max", lambda *values: max(map(int, values)))
+        patch.setattr(cute.arch, "make_warp_uniform", cutlass.Int32)
         yield
 
 
@@ -61,6 +63,16 @@ def test_every_tile_is_taken_once_and_no_worker_is_idle(make, q_tiles, heads, wo
     taken = shares(make(q_tiles, heads, workers))
     assert sorted(tile for share in taken for tile in share) == [(h, t) for h in range(heads) for t in range(q_tiles)]
     assert all(taken) and len(taken) <= workers
+
+
+@pytest.mark.parametrize("make", [order.even_order, order.folded_order])
+@settings(deadline=None, max_examples=30)
+@given(q_tiles=st.integers(1, 24), heads=st.integers(1, 30), workers=st.integers(1, 140))
+def test_the_tickets_between_them_stand_for_every_tile_once(make, q_tiles, heads, workers):
+    tiles = make(q_tiles, heads, workers)
+    starts = [int(tiles.start(ticket)) for ticket in range(int(tiles.jobs))]
+    taken = [tuple(map(int, tiles.locate(start + i))) for start in starts for i in range(int(tiles.tiles_from(start)))]
+    assert sorted(taken) == [(h, t) for h in range(heads) for t in range(q_tiles)]
 
 
 @pytest.mark.parametrize(("q_tiles", "heads"), [(8, 512), (32, 128), (128, 16), (23, 100)])
@@ -112,6 +124,26 @@ MASKS = [
 ]
 
 
+def walk(module, work, tiles):
+    """The keys that each token and head sees, and how often each place is written."""
+    seen, writes = collections.defaultdict(list), collections.Counter()
+    for tile in tiles:
+        assert tile.steps >= 1 and tile.first_key(tile.steps - 1) >= 0
+        loaded = range(int(tile.first_key(tile.steps - 1)), int(tile.first_key(0)) + module.TILE_KV)
+        for row in range(int(tile.first_row), int(tile.first_row + 64 * tile.teams)):
+            place = work.place(tile, cutlass.Int32(row))
+            if place.exists:
+                tile.seq.mask().apply(line := Line(len(loaded)), row, loaded.start)
+                seen[int(place.token), int(place.head)] += [loaded.start + column for column in line.kept]
+                writes[int(place.batch), int(place.token), int(place.head)] += 1
+    return {place: sorted(keys) for place, keys in seen.items()}, writes
+
+
+def visible_by_place(module, seqlen_q, seqlen_k, heads):
+    places = itertools.product(range(seqlen_q), range(heads))
+    return {(token, head): list(visible(module.INTERFACE["mask"], token, seqlen_q, seqlen_k)) for token, head in places}
+
+
 @pytest.mark.parametrize("decode", [False, True])
 @pytest.mark.parametrize("mask", MASKS)
 @settings(deadline=None, max_examples=8)
@@ -121,22 +153,26 @@ def test_each_output_row_sees_exactly_its_keys(mask, decode, seqlen_q, seqlen_k,
     seqlen_q, splits = (seqlen_q // 20 + 1, data.draw(st.integers(1, 9))) if decode else (seqlen_q, 1)
     shapes = [tensor(1, seqlen_q, group, 128), tensor(1, seqlen_k, 1, 128), *[tensor(splits)] * decode]
     work = module.divide_work(*shapes, 5)
-
-    seen, writes = collections.defaultdict(list), collections.Counter()
-    for cursor in (cursor for worker in range(int(work.order.workers)) for cursor in cursors(work.order, worker)):
-        tile = work.tile(cursor)
-        assert tile.steps >= 1 and tile.first_key(tile.steps - 1) >= 0
-        loaded = range(int(tile.first_key(tile.steps - 1)), int(tile.first_key(0)) + module.TILE_KV)
-        for row in range(int(tile.first_row), int(tile.first_row) + module.TILE_Q):
-            place = work.place(tile, cutlass.Int32(row))
-            if place.exists:
-                tile.seq.mask().apply(line := Line(len(loaded)), row, loaded.start)
-                seen[int(place.token), int(place.head)] += [loaded.start + column for column in line.kept]
-                writes[int(place.batch), int(place.token), int(place.head)] += 1
-
+    taken = (cursor for worker in range(int(work.order.workers)) for cursor in cursors(work.order, worker))
+    seen, writes = walk(module, work, map(work.tile, taken))
     assert writes == {(s, t, h): 1 for s in range(splits) for t in range(seqlen_q) for h in range(group)}
-    for (token, _), keys in seen.items():
-        assert sorted(keys) == list(visible(module.INTERFACE["mask"], token, seqlen_q, seqlen_k))
+    assert seen == visible_by_place(module, seqlen_q, seqlen_k, group)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@settings(deadline=None, max_examples=6, derandomize=True)
+@given(
+    lengths=st.tuples(st.integers(1, 100), st.integers(1, 900)), group=st.sampled_from([1, 7]), splits=st.integers(1, 3)
+)
+def test_a_planned_sequence_sees_its_keys_and_fills_its_own_partial_rows(mask, lengths, group, splits):
+    module, (seqlen_q, seqlen_k), heads = generated(f"mask: {mask}, schedule: {{order: planned}}"), lengths, 2 * group
+    table = np.array([[0, 0, 0, splits, 11 if splits > 1 else -1, *lengths]] * 2, dtype=object)
+    work = module.divide_work(tensor(1, seqlen_q, heads, 128), tensor(1, seqlen_k, 2, 128), table, 5)
+    jobs = splits * 2 * -(-seqlen_q * group // module.TILE_Q)
+    seen, writes = walk(module, work, (work.tile(0, cutlass.Int32(index)) for index in range(jobs)))
+    assert seen == visible_by_place(module, seqlen_q, seqlen_k, heads)
+    assert list(writes.values()) == [1] * (splits * seqlen_q * heads)
+    assert {batch for batch, _, _ in writes} == (set(range(11, 11 + len(writes))) if splits > 1 else {0})
 
 
 @pytest.mark.parametrize("kind", [band.FullMask, band.CausalMask, band.LeftMask, band.WindowMask])

@@ -180,7 +180,7 @@ def test_the_cycles_of_a_stored_backward_step(explain):
 @pytest.mark.parametrize(
     ("arch", "head_dim", "more", "unit"),
     [
-        ("sm_90a", 128, "softmax: {softcap: 30}", "exponentials"),
+        ("sm_90a", 128, "softmax: {softcap: 100}", "exponentials"),
         ("sm_90a", 128, "softmax: {score: tanh(score)}", "exponentials"),
         ("sm_90a", 512, "", "SMEM"),
         ("sm_90a", 128, "decode: true", "DRAM"),

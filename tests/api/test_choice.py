@@ -1,0 +1,80 @@
+"""Which schedule `attention` takes for a call, and what stands in for it where nothing may be compiled."""
+
+import pytest
+import torch
+import yaml
+
+import fmhagen
+from tests.loading.test_serving import compilations  # noqa: F401
+from tests.loading.test_training import compiled, use_bundle  # noqa: F401
+
+DYNAMIC, PLANNED = ({"schedule": {"order": order}} for order in ("dynamic", "planned"))
+SHORT, DECODE = DYNAMIC | {"tiler": {"q": 256}}, {"decode": True}
+LENGTHS = torch.empty(8, dtype=torch.int32, device="meta")
+
+
+def chosen(batch, queries, keys, head_dim=128, arch="sm_90a", **options):
+    """32 heads on 8."""
+    rows = (queries,) if "cu_seqlens_q" in options else (batch, queries)
+    shapes = [(*rows, 32), (batch, keys, 8), (batch, keys, 8)]
+    tensors = [torch.empty(*shape, head_dim, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    values = yaml.safe_load(fmhagen.spec_for(*tensors, arch=arch, **options))
+    return {key: values[key] for key in ("decode", "tiler", "schedule") if key in values}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "expected"),
+    [
+        ((8, 4096, 4096), {"causal": True}, DYNAMIC),
+        ((8, 4, 4096), {}, DYNAMIC | DECODE),
+        ((8, 5, 4096), {}, PLANNED),  # plain tiles would be nearly empty
+        ((1, 128, 32768), {}, PLANNED),  # and these too few
+        ((8, 5, 300), {}, DYNAMIC),  # planning would take longer than it saves
+        ((8, 4096, 4096), {"num_splits": 1}, PLANNED),
+        ((8, 1, 4096), {"seqlens_k": LENGTHS}, PLANNED),
+        ((8, 4096, 4096), {"seqlens_k": LENGTHS}, PLANNED),
+        ((7, 900, 4096), {"cu_seqlens_q": LENGTHS, "seqlens_k": LENGTHS[1:]}, PLANNED),
+        ((8, 512, 512, 80), {"causal": True}, SHORT),
+        ((8, 4096, 77, 40), {}, SHORT),
+        ((8, 513, 513, 80), {}, DYNAMIC),
+        ((8, 512, 512, 88), {}, DYNAMIC),
+        ((8, 512, 512, 64), {"softcap": 30}, DYNAMIC),
+        ((8, 512, 512, 64), {"window": 100}, DYNAMIC),
+        ((8, 1, 4096), {"decode": False}, DYNAMIC),
+        ((8, 900, 4096), {"decode": True, "seqlens_k": LENGTHS}, DYNAMIC | DECODE),
+    ],
+)
+def test_hopper(sizes, options, expected):
+    assert chosen(*sizes, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "expected"),
+    [
+        (4, {}, DECODE),
+        (5, {}, {}),
+        (9, {"num_splits": 2}, DECODE),
+        (4, {"seqlens_k": LENGTHS}, DECODE),
+        (5, {"seqlens_k": LENGTHS}, {}),
+    ],
+)
+def test_blackwell_has_only_the_static_order(queries, options, expected):
+    assert chosen(8, queries, 300, 64, "sm_100a", **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "lines"),
+    [
+        (9, {}, ""),
+        (1, {}, "decode: true"),
+        (9, {"num_splits": 2}, "decode: true"),
+        (1, {"seqlens_k": torch.tensor([5], dtype=torch.int32)}, "cache: padded\ndecode: true"),
+        (9, {"seqlens_k": torch.tensor([5], dtype=torch.int32)}, "cache: padded"),
+    ],
+)
+def test_a_bundle_with_only_the_static_kernel_still_serves(queries, options, lines, compiled, tmp_path, monkeypatch):  # noqa: F811
+    (tmp_path / "old.yaml").write_text(f"arch: sm_90a\ndtype: bf16\nhead_dim: 64\nsoftmax: {{lse: false}}\n{lines}\n")
+    use_bundle(monkeypatch, tmp_path / "kernels", tmp_path / "old.yaml")
+    q, k, v = (torch.zeros(1, rows, 2, 64, dtype=torch.bfloat16) for rows in (queries, 9, 9))
+    assert fmhagen.attention(q, k, v, **options).shape == q.shape
+    assert compiled == ["old"]
