@@ -27,11 +27,11 @@ Band = tuple[int | None, int | None]
 PLANNED = (Schedule(False, "planned"),)
 STATIC = {decode: (Schedule(decode, "static"),) for decode in (False, True)}
 DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in (False, True)}
-SHORT = (Schedule(False, "dynamic", 256), *DYNAMIC[False], *PLANNED)
+FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 
 def schedules_for(given: Tensors, band: Band, decode: bool | None, split: bool, adjusts_scores: bool) -> Schedules:
-    """Those that serve a call, the best first. The rest are for other architectures, and for older bundles."""
+    """Those that serve a call, the best first. The rest are for other architectures, and for bundles that lack it."""
     varlen = "cu_seqlens_q" in given
     if decode is not None:
         return (STATIC if varlen else DYNAMIC)[bool(decode)]
@@ -44,10 +44,10 @@ def schedules_for(given: Tensors, band: Band, decode: bool | None, split: bool, 
     if split:
         return PLANNED + STATIC[True]
     keys = given["k"].shape
-    short = keys[-3] <= SHORT_KEYS and max(shape[-1], given["v"].shape[-1]) <= SHORT_HEAD_DIM
-    if short and band[0] is None and not adjusts_scores:
-        return SHORT
-    return PLANNED + DYNAMIC[False] if _plan_pays(shape, keys, band) else DYNAMIC[False] + PLANNED
+    usual = PLANNED + DYNAMIC[False] if _plan_pays(shape, keys, band) else DYNAMIC[False] + PLANNED
+    if adjusts_scores or band[0] is not None or max(shape[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
+        return usual
+    return FOUR_TEAMS + usual if keys[-3] <= SHORT_KEYS else usual + FOUR_TEAMS
 
 
 def _plan_pays(q: tuple[int, ...], k: tuple[int, ...], band: Band) -> bool:

@@ -44,7 +44,8 @@ def attention(
 
     `window=n` shows a query the keys fewer than n positions away, and `window=(left, right)` those from `left` before
     it to `right` after it. `align` says whether the last query or the first lines up with the same end of the keys.
-    `decode` picks the kernel that splits the keys among SMs; by default it serves up to four queries a sequence.
+    `decode` forces or forbids the decode kernel. The default, which chooses by the call, is the fast one.
+    `num_splits` fixes how short sequences' keys are split, so that a sequence has the same bits in any batch.
     `deterministic` asks for gradients with the same bits in each run; None follows torch.use_deterministic_algorithms.
     `out` is written in place and returned. Such a call has no gradient.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.

@@ -78,3 +78,15 @@ def test_a_bundle_with_only_the_static_kernel_still_serves(queries, options, lin
     q, k, v = (torch.zeros(1, rows, 2, 64, dtype=torch.bfloat16) for rows in (queries, 9, 9))
     assert fmhagen.attention(q, k, v, **options).shape == q.shape
     assert compiled == ["old"]
+
+
+@pytest.mark.parametrize("recorded", range(3))
+def test_a_bundle_recorded_at_one_length_serves_the_others(recorded, compiled, tmp_path, monkeypatch):  # noqa: F811
+    lengths = [(9, 9), (600, 600), (9, 5000)]
+    calls = [[torch.zeros(1, rows, 2, 64, dtype=torch.bfloat16) for rows in (q, k, k)] for q, k in lengths]
+    specs = [fmhagen.spec_for(*call, arch="sm_90a") for call in calls]
+    assert len(set(specs)) == 3
+    (tmp_path / "one.yaml").write_text(specs[recorded])
+    use_bundle(monkeypatch, tmp_path / "kernels", tmp_path / "one.yaml")
+    assert [fmhagen.attention(*call).shape for call in calls] == [q.shape for q, _, _ in calls]
+    assert compiled == ["one"]
