@@ -308,9 +308,8 @@ def split_and_sort(work: Work, num_splits: Int32, room: Int32) -> None:
     for batch in cutlass.range(thread, work.batches, cta_threads(), unroll=1):
         seq = work.sequence(batch)
         demand = work.demand(seq)
-        count_in(
-            buckets, parts_of(demand.steps, splits_of(seq, demand, cut.splits(batch, demand, work.workers), num_splits))
-        )
+        splits = splits_of(seq, demand, cut.splits(batch, demand, work.workers), num_splits)
+        count_in(buckets, parts_of(demand.steps, splits))
     sum_before(buckets)
     cute.arch.sync_threads()
     for batch in cutlass.range(thread, work.batches, cta_threads(), unroll=1):
@@ -322,9 +321,8 @@ def split_and_sort(work: Work, num_splits: Int32, room: Int32) -> None:
             partial = add_in_smem(used.iterator, splits * demand.rows)
             if (partial < 0) | (Int64(partial) + Int64(splits) * Int64(demand.rows) > Int64(room)):
                 splits, partial = Int32(1), Int32(-1)  # only sequences that overlap can ask for too much
-        write_row(
-            work, row, splits * demand.tiles, choose(splits > 1, demand.rows, 0), batch, splits, partial, *seq[:-1]
-        )
+        merges = choose(splits > 1, demand.rows, 0)
+        write_row(work, row, splits * demand.tiles, merges, batch, splits, partial, *seq[:-1])
     mTable[work.batches, TICKETS] = 0
     sum_before(mTable[None, JOBS_BEFORE])
     if used[0] != 0:
@@ -756,8 +754,8 @@ def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, 
 
 
 def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
-    """If `blank`, it writes zeros and reads nothing."""
-    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    """If `blank`, it writes zeros and reads nothing. A constant in the predicate's place would be taken for a size."""
+    ptx = "{ .reg .pred blank; mov.pred blank, {$r2}; cp.async.cg.shared.global [{$r0}], [{$r1}], 16, blank; }"
     cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
 
 

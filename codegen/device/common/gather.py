@@ -56,8 +56,8 @@ def gather_tile(source: Any, channel: Channel, use: Uint32, tiles: cute.Tensor, 
 
 
 def copy_16_bytes(target: Int32, source: Int64, blank: Boolean) -> None:
-    """If `blank`, it writes zeros and reads nothing."""
-    ptx = "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};"
+    """If `blank`, it writes zeros and reads nothing. A constant in the predicate's place would be taken for a size."""
+    ptx = "{ .reg .pred blank; mov.pred blank, {$r2}; cp.async.cg.shared.global [{$r0}], [{$r1}], 16, blank; }"
     cute.arch.inline_ptx(ptx, read_only_args=[Int32(target), source, Boolean(blank)])
 
 

@@ -42,6 +42,15 @@ def test_an_accepted_spec_compiles(arch, number, tmp_path, compiled):
     assert lints.unexplained(compiled(path).lints, plan_file(path).main) == []
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [{"head_dim": 40}, {"head_dim": 72}, {"head_dim": 328, "batch": "varlen"}],
+    ids=["40", "72", "whole blocks of padding are gathered"],
+)
+def test_an_odd_head_dim_compiles_with_no_spills(keys, tmp_path, compiled):
+    assert compiled(write(tmp_path, {"arch": "sm_90a", "dtype": "bf16"} | keys)).spill_bytes == 0
+
+
 def test_the_thirty_blackwell_specs_cover_every_kind_of_layout():
     specs = list(itertools.islice(accepted_specs("sm_100a"), 30))
     plans = [make_program(Spec.model_validate(values)).main for values in specs]
