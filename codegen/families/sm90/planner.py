@@ -128,8 +128,8 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
 
 
 def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
-    """A ragged batch has many short tiles, and four teams work on the most of them at once."""
-    plain = not attention.adjusts_scores and attention.mask.left is None and not spec.operands.q
+    """A ragged batch has many short tiles, and four teams work on the most at once. With a mask they would spill."""
+    plain = not (attention.adjusts_scores or attention.masked or spec.operands.q)
     small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
     return attention.planned and attention.packed_keys and plain and small
 
