@@ -21,6 +21,7 @@ AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
 DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
 MAX_KV_STAGES = 16
 LIGHT_SOFTMAX_HEAD_DIM = 128
+TINY_HEAD_DIM = 16  # up to here ptxas spills with 128 keys a step, though the operands are few
 NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
 
 
@@ -116,11 +117,12 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
         rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
-    keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else [128, 96, 64]
+    usual = [96, 128, 64] if attention.head_dim_v <= TINY_HEAD_DIM and not attention.decode else [128, 96, 64]
+    keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else usual
     keys += [48] * (spec.tiler.q == 4 * TEAM_ROWS and not spec.tiler.kv)
     step = max(attention.page or 1, attention.element.mma_depth)
-    if keys[0] % step or keys[0] > MMA_MAX_N:
-        message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {keys[0]}"
+    if max(keys) % step or max(keys) > MMA_MAX_N:
+        message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
     q_sources = [spec.operands.q or "smem"]
     p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]

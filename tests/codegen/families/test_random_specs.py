@@ -44,8 +44,12 @@ def test_an_accepted_spec_compiles(arch, number, tmp_path, compiled):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"head_dim": 40}, {"head_dim": 72}, {"head_dim": 328, "batch": "varlen"}],
-    ids=["40", "72", "whole blocks of padding are gathered"],
+    [
+        *({"head_dim": head_dim} for head_dim in (16, 40, 72)),
+        {"head_dim": 496, "dtype": "fp16"},
+        {"head_dim": 328, "batch": "varlen"},
+    ],
+    ids=["16", "40", "72", "each column is stored by one piece of code", "whole blocks of padding are gathered"],
 )
 def test_an_odd_head_dim_compiles_with_no_spills(keys, tmp_path, compiled):
     assert compiled(write(tmp_path, {"arch": "sm_90a", "dtype": "bf16"} | keys)).spill_bytes == 0
