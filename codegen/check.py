@@ -19,6 +19,8 @@ Values = dict[str, Any]
 # Keys that mean something only together.
 _SCORE_KEYS = ("score", "parameters")
 _ABSENT = object()
+# The choices that decide a kernel's speed, and the fields of a plan that hold them.
+_CHOICES = {("tiler", "q"): "tile_q", ("tiler", "kv"): "tile_kv", ("schedule", "cluster"): "cluster"}
 
 
 def plan_document(document: Document, direction: Direction = "forward") -> Program:
@@ -117,17 +119,28 @@ def _lookup(values: Any, key: Key) -> Any:
 def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
     """The lines that list the refusal's fixes: those that work, one for each setting."""
     offers: dict[object, tuple[str, str]] = {}
+    unasked = try_plan(_set_aside(values, refusal))
     for guess in refusal.fixes:
         fix = _less_needless_removals(guess, values)
         setting = (fix.key, *fix.changes)
         if fix.changes and setting not in offers and (program := try_plan(edited := apply_fix(values, fix))):
-            offers[setting] = _as_typed(fix, edited), _use_of(program, refusal.memory) if refusal.memory else ""
+            use = [_use_of(program, refusal.memory)] if refusal.memory else []
+            offers[setting] = _as_typed(fix, edited), "; ".join([*use, *_side_effects(unasked, program, edited, fix)])
     if not offers:
         return []
     width = max(len(edit) for edit, _ in offers.values())
     heading = "any one of these fits:" if len(offers) > 1 else "this fits:"
     lines = [f"  {edit:<{width}}    {measure}".rstrip() for edit, measure in offers.values()]
     return [heading if alone else f"with the other errors mended, {heading}", *lines]
+
+
+def _side_effects(unasked: Program | None, fixed: Program, values: Values, fix: Fix) -> Iterator[str]:
+    """What the planner chooses otherwise with the fix than it does without the key that was refused."""
+    edited = {(*fix.key, name) for name in fix.changes}
+    for key, field in _CHOICES.items() if unasked and ("arch",) not in edited else ():
+        before, after = (getattr(program.main, field) for program in (unasked, fixed) if program)
+        if before != after and key not in edited and _lookup(values, key) is _ABSENT:
+            yield f"makes {'.'.join(key)} {after}, not {before}"
 
 
 def _use_of(program: Program, memory: str) -> str:

@@ -18,15 +18,15 @@ Warps
 Channels
     q       load -> mma             2 slots
     kv      load -> mma             4 slots
-    s       mma -> mma              2 slots
+    s       mma -> softmax          2 slots
     p       softmax -> mma          4 slots
     factor  softmax -> correction   2 slots
     o       mma -> correction       2 slots
 
 TMEM columns: 512 used, 512 allocated
-    s       [0, 256)        2 x 128
-    p       [0, 192)        2 x 64 inside s
-    o       [256, 512)      2 x 128
+    s       [0, 256)                2 x 128
+    p       [0, 64) and [128, 192)  2 x 64 inside s
+    o       [256, 512)              2 x 128
 
 SMEM bytes: 231424 used of 232448
     factors                 [0, 1024)               2 x 512

@@ -17,15 +17,15 @@ Warps
 Channels
     q       load -> mma             1 slot
     kv      load -> mma             2 slots
-    s       mma -> mma              2 slots
+    s       mma -> softmax          2 slots
     p       softmax -> mma          4 slots
     factor  softmax -> correction   1 slot
     o       mma -> correction       1 slot
 
 TMEM columns: 512 used, 512 allocated
-    s       [0, 256)        2 x 128
-    p       [0, 192)        2 x 64 inside s
-    o       [256, 512)      256
+    s       [0, 256)                2 x 128
+    p       [0, 64) and [128, 192)  2 x 64 inside s
+    o       [256, 512)              256
 
 SMEM bytes: 230400 used of 232448
     factors                 [0, 512)                512

@@ -18,7 +18,7 @@ Warps
 Channels
     q       load -> mma             1 slot
     kv      load -> mma             8 slots
-    s       mma -> mma              1 slot
+    s       mma -> softmax          1 slot
     p       softmax -> mma          2 slots
     factor  softmax -> correction   1 slot
     o       mma -> correction       1 slot

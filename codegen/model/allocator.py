@@ -64,11 +64,18 @@ class Region:
     def end(self) -> int:
         return self.start + (self.stages - 1) * self.stride + self.size
 
+    @property
+    def span(self) -> str:
+        """For people. The stages of a region inside another lie apart."""
+        if not self.reuses:
+            return f"[{self.start}, {self.end})"
+        return " and ".join(f"[{start}, {start + self.size})" for start in range(self.start, self.end, self.stride))
+
     def overlaps(self, other: "Region") -> bool:
         return self.start < other.end and other.start < self.end
 
     def __str__(self) -> str:
-        return f"{self.name} [{self.start}, {self.end})"
+        return f"{self.name} {self.span}"
 
 
 @dataclass(frozen=True)

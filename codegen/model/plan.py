@@ -45,6 +45,20 @@ class Plan(Kernel):
         return -(-self.attention.head_dim_v // self.tile_v)
 
     @property
+    def qk_columns(self) -> int:
+        """Those that Q K' runs over, with any padding."""
+        return self.attention.depth_qk
+
+    @property
+    def pv_columns(self) -> int:
+        """Those that P V makes, with any padding."""
+        return self.tile_v
+
+    @property
+    def loads_v(self) -> bool:
+        return not self.attention.v_is_k
+
+    @property
     def tiles_end_aligned(self) -> bool:
         """Whether a sequence's first Q tile is the one that is not full."""
         return False
@@ -83,3 +97,8 @@ class Plan(Kernel):
 
     def channel(self, name: str) -> Channel:
         return {channel.name: channel for channel in self.channels}[name]
+
+    def reader(self, channel: Channel) -> Role:
+        """Mostly the role that frees a slot. But an S with P inside is read by P's producer, and freed later."""
+        guests = [region.name for region in self.tmem.regions if region.reuses == channel.name] if self.tmem else []
+        return self.channel(guests[0]).producer.role if guests else channel.consumer.role

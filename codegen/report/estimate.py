@@ -33,11 +33,12 @@ def estimate(plan: Plan) -> Estimate:
 
 def _forward(plan: Plan) -> Estimate:
     a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
-    loaded = a.element.bytes * plan.tile_kv * (a.head_dim_qk + (0 if a.v_is_k else plan.tile_v))
+    loaded = a.element.bytes * plan.tile_kv * (a.head_dim_qk + min(plan.tile_v, a.head_dim_v) * plan.loads_v)
+    filled = a.element.bytes * plan.tile_kv * (plan.qk_columns + plan.pv_columns * plan.loads_v)  # with zeros too
     cycles = {
-        "tensor cores": 2 * scores * (a.depth_qk + plan.tile_v) / rates.flops,
+        "tensor cores": 2 * scores * (plan.qk_columns + plan.pv_columns) / rates.flops,
         "exponentials": scores * (_exponentials(plan) - plan.polynomial_exp2) / rates.exponentials,
-        "SMEM": (loaded + _operand_bytes(plan)) / rates.smem_bytes,
+        "SMEM": (filled + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
     }
     if a.decode:  # no other CTA has brought these keys into L2
@@ -77,10 +78,10 @@ def _exponentials(plan: Plan) -> int:
 
 def _operand_bytes(plan: Plan) -> int:
     """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
-    head_dim, mma_rows = plan.attention.head_dim_qk, ARCHITECTURES[plan.attention.arch].mma_rows
-    kv = -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.tile_v)  # each MMA reads them afresh
+    head_dim, mma_rows = plan.qk_columns, ARCHITECTURES[plan.attention.arch].mma_rows
+    kv = -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.pv_columns)  # each MMA reads them afresh
     q = plan.tile_q * head_dim * (plan.q_source == "smem")
-    p = plan.tile_q * plan.tile_kv * (1 + -(-plan.tile_v // MMA_MAX_N)) * (plan.p_source == "smem")
+    p = plan.tile_q * plan.tile_kv * (1 + -(-plan.pv_columns // MMA_MAX_N)) * (plan.p_source == "smem")
     return plan.attention.element.bytes * (kv + q + p)
 
 

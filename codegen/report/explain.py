@@ -80,7 +80,7 @@ def _resources_json(plan: Plan) -> dict[str, object]:
     return {
         "roles": [asdict(role) for role in plan.roles],
         "channels": [
-            {"name": c.name, "stages": c.stages, "from": c.producer.role.name, "to": c.consumer.role.name}
+            {"name": c.name, "stages": c.stages, "from": c.producer.role.name, "to": plan.reader(c).name}
             for c in plan.channels
         ],
         "tmem": {
@@ -153,7 +153,7 @@ def warp_range(role: Role) -> str:
 
 def _channels(plan: Plan) -> str:
     rows = [
-        [c.name, f"{c.producer.role.name} -> {c.consumer.role.name}", f"{c.stages} slot{'s' * (c.stages > 1)}"]
+        [c.name, f"{c.producer.role.name} -> {plan.reader(c).name}", f"{c.stages} slot{'s' * (c.stages > 1)}"]
         for c in plan.channels
     ]
     return _table("Channels", rows)
@@ -161,7 +161,7 @@ def _channels(plan: Plan) -> str:
 
 def _memory(plan: Plan, layout: MemoryMap) -> str:
     widest = len(f"[{layout.memory.capacity}, {layout.memory.capacity})")  # so that a longer ring moves no other row
-    rows = [[region.name, f"[{region.start}, {region.end})".ljust(widest), _shape(region)] for region in layout.regions]
+    rows = [[region.name, region.span.ljust(widest), _shape(region)] for region in layout.regions]
     return _table(memory_summary(plan, layout), rows)
 
 

@@ -174,9 +174,7 @@ def _pipelines(page: _Page, plan: Plan) -> None:
 
 
 def _readers(plan: Plan, channel: Channel) -> list[Role]:
-    """The roles that free a slot, unless another overwrites it first: an S with P inside is read by P's producer."""
-    guests = [region.name for region in plan.tmem.regions if region.reuses == channel.name] if plan.tmem else []
-    warps = plan.channel(guests[0]).producer.role if guests else channel.consumer.role
+    warps = plan.reader(channel)
     return [role for role in plan.roles if role.first_warp < warps.end_warp and warps.first_warp < role.end_warp]
 
 

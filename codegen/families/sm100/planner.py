@@ -28,6 +28,19 @@ class Sm100Plan(Plan):
     staging_columns: int  # of O that pass through SMEM at a time; 0 if threads write O themselves
 
     @property
+    def qk_columns(self) -> int:
+        return self.attention.padded_qk if self.ring.in_parts else self.attention.depth_qk
+
+    @property
+    def pv_columns(self) -> int:
+        return self.o_columns
+
+    @property
+    def loads_v(self) -> bool:
+        """Where V is part of K, it is loaded again from K's tensor."""
+        return True
+
+    @property
     def part_keys(self) -> int:
         return self.tile_kv // self.p_parts
 

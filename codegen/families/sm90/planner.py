@@ -40,10 +40,10 @@ class Shape:
     def registers(self) -> int:
         return REGISTERS[self.teams][1]
 
-    def operand_registers(self, attention: Attention) -> int:
+    def operand_registers(self, attention: Attention, with_p: bool) -> int:
         """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
         q = attention.depth_qk if self.q_source == "rmem" else 0
-        return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv + q) // 4
+        return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv * with_p + q) // 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,16 +137,20 @@ def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
 
 
 def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
-    """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can."""
+    """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can.
+
+    A P in SMEM only passes through registers. It too gets room to do so all at once, where there is some.
+    """
     busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
-    roomy = busy and not _suits_four_teams(spec, attention)
-    for spare in (BUSY_SPARE_REGISTERS if roomy else SPARE_REGISTERS, SPARE_REGISTERS):
-        if fitting := [shape for shape in shapes if shape.operand_registers(attention) + spare <= shape.registers]:
+    roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
+    holds_p = shapes[0].p_source == "rmem"
+    for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
+        if fitting := [each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers]:
             return fitting
     shape = shapes[-1]
     raise Refusal(
         ("tiler",) if spec.tiler.q or spec.tiler.kv else ("operands", "q"),
-        f"a thread needs {shape.operand_registers(attention) + SPARE_REGISTERS} registers for a "
+        f"a thread needs {shape.operand_registers(attention, holds_p) + SPARE_REGISTERS} registers for a "
         f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers}",
         fixes=[
             Fix(("operands",), {"q": "smem"}),

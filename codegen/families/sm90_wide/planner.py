@@ -31,6 +31,10 @@ class Sm90WidePlan(ForwardPlan):
         return _padded_qk(self.attention)
 
     @property
+    def qk_columns(self) -> int:
+        return self.padded_qk
+
+    @property
     def holds_p_back(self) -> bool:
         """Where V is K, a held P keeps its K tile a step longer, which two slots cannot spare."""
         return not self.attention.v_is_k or self.channel("k").stages > 2

@@ -31,6 +31,13 @@ def test_every_head_dim_has_a_plan(decode):
     assert [plan(head_dim=dim, decode=decode).attention.head_dim_v for dim in dims] == dims
 
 
+def test_p_in_smem_takes_no_registers():
+    tile = {"head_dim": 96, "mask": "causal", "tiler": {"q": 192, "kv": 128}}
+    assert plan(**tile, operands={"p": "smem"}).tile_kv == 128
+    with pytest.raises(SpecError, match="registers"):
+        plan(**tile)
+
+
 @settings(deadline=None, max_examples=300)
 @given(
     qk=st.sampled_from([8, 64, 72, 128, 192, 256, 512]),

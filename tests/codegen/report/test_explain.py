@@ -189,3 +189,24 @@ def test_the_cycles_of_a_stored_backward_step(explain):
 )
 def test_the_unit_that_bounds_a_step(explain, arch, head_dim, more, unit):
     assert f"Estimate: a KV step is bound by {unit}, at " in explain(arch, head_dim, more)
+
+
+def test_blackwell_loads_v_again_where_it_is_k_and_hopper_does_not(explain):
+    def l2_cycles(arch, more=""):
+        return explain(arch, 512, f"tiler: {{kv: 64}}\nschedule: {{cluster: 1}}\n{more}", "--json")["estimate"][
+            "cycles"
+        ]["L2"]
+
+    assert l2_cycles("sm_100a", "operands: {v: k}") == l2_cycles("sm_100a") == 64 * (512 + 256) * 2 // 64
+    assert l2_cycles("sm_90a", "operands: {v: k}") * 2 == l2_cycles("sm_90a")
+
+
+def test_the_estimate_counts_the_padding_of_a_head(explain):
+    cycles = explain("sm_100a", 96, "tiler: {q: 128, kv: 128}", "--json")["estimate"]["cycles"]
+    assert cycles["tensor cores"] == 2 * 128 * 128 * (96 + 128) // 8192
+
+
+def test_p_inside_two_stages_of_s(explain):
+    tmem = "tiler: {q: 128, kv: 128}\ntmem: {s: {at: 0, stages: 2}, p: {at: 64, reuses: s}, o: {at: 256}}"
+    text = explain("sm_100a", 128, tmem)
+    assert re.search(r"\n +s +mma -> softmax", text) and re.search(r"\n +p +\[64, 128\) and \[192, 256\)", text)
