@@ -5,7 +5,8 @@ import copy
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import pydantic
@@ -31,6 +32,7 @@ class Module:
     interface: Interface
     constants: Mapping[str, int]  # the whole numbers at its top level
     origin: Origin | None = None
+    file: Path | None = field(default=None, compare=False)  # where its user would read it
 
     @classmethod
     def parse(cls, name: str, text: str) -> Self:
@@ -85,9 +87,9 @@ def _spell(node: object, words: list[str]) -> None:
         _spell(["f(", *(part for part in node.values if getattr(part, "value", None) != ""), ")"], words)
     elif isinstance(node, ast.AST):
         words.append(type(node).__name__)
-        for field in node._fields:
-            if value := getattr(node, field, None):
-                words.append(field)
+        for name in node._fields:
+            if value := getattr(node, name, None):
+                words.append(name)
                 _spell(value, words)
         words.append(")")
     elif isinstance(node, list):

@@ -7,11 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 import fmhagen
+from fmhagen.cli import main
 from tests.support import ROOT
 
 HALVES = ("codegen", "generated", "runtime", "specs")
@@ -132,3 +134,11 @@ def test_installed_package_is_whole_and_builds_and_compiles(source, checkout, tm
     assert built == {path.name: path.read_text() for path in (ROOT / "generated").glob(f"{SPEC}*.py")}
     if source is wheel:  # the others hold the same files
         assert "0 bytes of spills" in run(prefix / "bin/fmhagen", "compile", FORWARD_ONLY, "-o", "bundle", cwd=project)
+
+
+def test_the_version_names_the_dsls_too(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert (
+        capsys.readouterr().out == f"fmhagen {version('fmhagen')}, nvidia-cutlass-dsl {version('nvidia-cutlass-dsl')}\n"
+    )

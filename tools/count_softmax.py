@@ -5,9 +5,6 @@
 The loop is the shortest one that holds a tile's exponentials: the one for tiles that need no mask.
 """
 
-import importlib.metadata
-import re
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -15,6 +12,7 @@ from pathlib import Path
 
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime.store.compiler import compile_module
+from fmhagen.workbench import sass
 from tools import peer
 
 KERNELS = ("hd128_causal_sm100", "hd128_tmemp")
@@ -22,24 +20,11 @@ SCORES = 128  # that a thread handles in one round of the loop
 LIMIT = 1.10
 
 
-def disassemble(cubin: Path) -> str:
-    (tool,) = (file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
-    return subprocess.run([tool.locate(), "-c", cubin], capture_output=True, text=True, check=True).stdout
-
-
 def softmax_loop(cubin: Path) -> Counter[str]:
     """How often each opcode stands in the loop."""
-    opcodes: list[str] = []
-    labels: dict[str, int] = {}
-    loops = []
-    for line in disassemble(cubin).splitlines():
-        if label := re.match(r"(\.L\w+):", line):
-            labels[label[1]] = len(opcodes)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", line):
-            opcodes.append(instruction[1])
-            if (target := re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)) and target[1] in labels:
-                loops.append(Counter(opcodes[labels[target[1]] :]))
-    return min((loop for loop in loops if loop["MUFU"] >= SCORES // 2 and loop["LDTM"]), key=Counter.total)
+    loop = sass.score_loop(sass.disassemble(cubin))
+    assert loop and loop.scores == SCORES, loop
+    return loop.opcodes
 
 
 def describe(name: str, loop: Counter[str]) -> str:

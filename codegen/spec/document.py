@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import yaml
 
-from .errors import Key, Position, Problem, clipped, refuse_file, report
+from .errors import Key, Position, Problem, clipped, printable, refuse_file, report
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -56,12 +56,13 @@ class Document:
 
     def _inside(self, node: yaml.ScalarNode, offset: int) -> Position:
         """YAML folds white space, so only the other characters count."""
-        start, end = node.start_mark.index, node.end_mark.index
-        written = [start + match.start() for match in re.finditer(r"\S", self.text[start:end])]
+        start, end, option = node.start_mark.index, node.end_mark.index, node.start_mark.name
+        text = option or self.text
+        written = [start + match.start() for match in re.finditer(r"\S", text[start:end])]
         if node.style in ("'", '"'):
             written.pop()
         to_the_end = len("".join(node.value[offset:].split()))
-        return _position_after(self.text[: written[-to_the_end] if 0 < to_the_end <= len(written) else end])
+        return _position_after(text[: written[-to_the_end] if 0 < to_the_end <= len(written) else end], option)
 
 
 def read_document(path: Path) -> Document:
@@ -105,14 +106,28 @@ def parse_document(text: str, path: str) -> Document:
     if values is None:
         raise report(path, text, strays or [Problem(Position(), "the spec is empty: give arch, dtype and head_dim")])
     aliased = frozenset(key for key, node in reader.nodes.items() if node in reader.aliased)
-    scalars = {key: node for key, node in reader.nodes.items() if isinstance(node, yaml.ScalarNode)}
-    return Document(path, text, values, reader.positions, scalars, aliased, (*strays, *reader.problems))
+    return Document(path, text, values, reader.positions, reader.scalars, aliased, (*strays, *reader.problems))
 
 
-def _stray_characters(text: str) -> Iterator[Problem]:
+def parse_option(path: str, option: str, key: Key, column: int) -> Document:
+    """What follows the `=` of an option, as the value of `key`, whose name starts after `column` characters."""
+    option = re.sub(r"\s", " ", option)
+    if strays := list(_stray_characters(option, option)):
+        raise report(path, "", strays)
+    start = option.index("=") + 1
+    reader = _Reader(" " * start + printable(option[start:]), option)
+    try:
+        value = reader.read(key)
+    except yaml.MarkedYAMLError as error:
+        raise report(path, "", [*reader.problems, _syntax_problem(error)]) from None
+    positions = reader.positions | {key: Position(1, column + 1, option)}
+    return Document(path, "", value, positions, reader.scalars, frozenset(), tuple(reader.problems))
+
+
+def _stray_characters(text: str, option: str = "") -> Iterator[Problem]:
     for number, line in enumerate(text.split("\n"), 1):
         if found := _STRAY.match(line):
-            at, char = Position(number, found.end()), found[1]
+            at, char = Position(number, found.end(), option), found[1]
             name = f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip()
             cause = "a tab: YAML takes only spaces" if char == "\t" else f"{name}: outside comments, a spec is ASCII"
             yield Problem(at, cause)
@@ -129,22 +144,28 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
 class _Reader(yaml.SafeLoader):
     """Stricter than `yaml.safe_load`, which keeps the last of two equal keys and reads 064 as 52."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, option: str = "") -> None:
         super().__init__(text)
-        self.text = text
+        self.text, self.name = text, option  # every mark has the name
         self.positions: dict[Key, Position] = {}
         self.nodes: dict[Key, yaml.Node] = {}
         self.aliased: set[yaml.Node] = set()
         self.problems: list[Problem] = []
         self.count = self.depth = 0
 
-    def read(self) -> object:
+    @property
+    def scalars(self) -> dict[Key, yaml.ScalarNode]:
+        return {key: node for key, node in self.nodes.items() if isinstance(node, yaml.ScalarNode)}
+
+    def read(self, key: Key = ()) -> object:
         try:
             root = self.get_single_node()
         except (ValueError, OverflowError):  # PyYAML lets these escape
             raise _fatal(self.get_mark(), "this escape or directive is out of range") from None
         self.count = 0
-        return None if root is None else self._value(root, ())
+        if root is None:
+            return None
+        return self._entry(root, root, key) if key else self._value(root, key)
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """The limits hold for the text as it is parsed, and again in `_value` for what its aliases expand to."""
@@ -226,8 +247,8 @@ def _fatal(mark: Any, message: str) -> yaml.MarkedYAMLError:
 
 
 def _position(mark: Any) -> Position:
-    return Position(mark.line + 1, mark.column + 1) if mark else Position()
+    return Position(mark.line + 1, mark.column + 1, mark.name) if mark else Position()
 
 
-def _position_after(text: str) -> Position:
-    return Position(text.count("\n") + 1, len(text) - text.rfind("\n"))
+def _position_after(text: str, option: str = "") -> Position:
+    return Position(text.count("\n") + 1, len(text) - text.rfind("\n"), option)

@@ -47,10 +47,11 @@ class Refusal(Exception):
 
 @dataclass(frozen=True, order=True)
 class Position:
-    """A place in a file, counted from 1."""
+    """A place in a file, or in an option of the command line, counted from 1."""
 
     line: int = 1
     column: int = 1
+    option: str = ""  # its whole text
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class Problem:
 
 
 def report(path: str, text: str, problems: Iterable[Problem]) -> SpecError:
-    """The problems in the file's order, each as a compiler shows it."""
-    ordered, source = sorted(dict.fromkeys(problems), key=lambda problem: problem.at), text.splitlines()
+    """The problems in the file's order and then those in options, each as a compiler shows it."""
+    ordered = sorted(dict.fromkeys(problems), key=lambda problem: (problem.at.option, problem.at))
+    source = text.splitlines()
     lines = [line for problem in ordered[:MAX_PROBLEMS] for line in _diagnostic(path, source, problem)]
     if len(ordered) > MAX_PROBLEMS:
         lines.append(f"{path}: and {len(ordered) - MAX_PROBLEMS} more")
@@ -79,12 +81,19 @@ def refuse_file(path: object, message: str) -> SpecError:
 
 def _diagnostic(path: str, source: Sequence[str], problem: Problem) -> Iterator[str]:
     at = problem.at
-    yield f"{path}:{at.line}:{at.column}: error: {problem.message}"
-    if at.line <= len(source):
-        start = max(0, at.column - _EXCERPT)
-        yield f"  {at.line} | {source[at.line - 1][start : start + 2 * _EXCERPT]}".rstrip()
-        yield f"  {' ' * len(str(at.line))} | {' ' * (at.column - 1 - start)}^ {problem.label}".rstrip()
+    if at.option:
+        yield f"{path}: error: {problem.message}"
+        yield from _excerpt("", at.option, problem)
+    else:
+        yield f"{path}:{at.line}:{at.column}: error: {problem.message}"
+        yield from _excerpt(f"{at.line} ", source[at.line - 1], problem) if at.line <= len(source) else ()
     yield from (f"  {note}" for note in problem.notes)
+
+
+def _excerpt(margin: str, line: str, problem: Problem) -> Iterator[str]:
+    start = max(0, problem.at.column - _EXCERPT)
+    yield f"  {margin}| {line[start : start + 2 * _EXCERPT]}".rstrip()
+    yield f"  {' ' * len(margin)}| {' ' * (problem.at.column - 1 - start)}^ {problem.label}".rstrip()
 
 
 def printable(text: str) -> str:

@@ -106,7 +106,7 @@ class Operands(Section):
         None, "Where P V reads P: `rmem` or `smem` on sm_90a, `tmem` or `smem` on sm_100a."
     )
     v: Annotated[Literal["k"], Word] | None = key(
-        None, "`k` makes V the leading columns of K, as in MLA, so that one load serves both products."
+        None, "`k` makes V the leading columns of K, as in MLA. On sm_90a one load then serves both products."
     )
 
 
@@ -239,3 +239,13 @@ class Spec(Section):
         if _word(value) not in ("none", "causal"):
             raise PydanticKnownError("literal_error", {"expected": "'none', 'causal' or a mapping"})
         return {"right": 0} if _word(value) == "causal" else {}
+
+
+def spelt_out(section: tuple[str, ...], value: object) -> dict[str, object] | None:
+    """The keys that a section's short form, such as `mask: causal`, stands for. Raises ValueError if it is none."""
+    forms: dict[tuple[str, ...], Any] = {
+        ("backward",): Spec._backward_or_not,
+        ("head_dim",): Spec._one_head_dim,
+        ("mask",): Spec._named_mask,
+    }
+    return forms[section](value) if section in forms else None

@@ -9,7 +9,7 @@ from typing import get_args
 from pydantic_core import ErrorDetails
 
 from .document import Document
-from .errors import Key, Problem, clipped
+from .errors import Key, Position, Problem, clipped
 from .schema import Section, Spec
 
 # By pydantic's type of error.
@@ -53,7 +53,7 @@ def problems_of(document: Document, errors: Sequence[ErrorDetails]) -> Iterator[
     """One problem for each mistake: a misspelt key is not also missing, and a malformed number not also no number."""
     keys = [tuple(map(str, details["loc"])) for details in errors]
     misspelt = {(*key[:-1], close_key(key)) for key in keys[:100] if key and key not in _keys()}
-    told = {(problem.at.line, problem.at.column) for problem in document.problems}
+    told = {problem.at for problem in document.problems}
     for key, details in zip(keys, errors, strict=True):
         if details["type"] == "extra_forbidden":
             yield Problem(document.position(key), f"unknown key `{_dotted(key)}`", _hint(key))
@@ -62,9 +62,13 @@ def problems_of(document: Document, errors: Sequence[ErrorDetails]) -> Iterator[
                 yield Problem(document.position(key), f"`{_dotted(key)}` is required")
         else:
             key = key if key in document.positions else key[:-1]  # a shorthand, such as one head_dim for both
-            node = document.scalars.get(key)
-            if not node or (node.start_mark.line + 1, node.start_mark.column + 1) not in told:
+            mark = node.start_mark if (node := document.scalars.get(key)) else None
+            if not mark or Position(mark.line + 1, mark.column + 1, mark.name) not in told:
                 yield _wrong_value(document, key, details)
+
+
+def is_known(key: Key) -> bool:
+    return key in _keys()
 
 
 def close_key(key: Key) -> str | None:

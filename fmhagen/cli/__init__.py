@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.runtime.errors import KernelError
@@ -44,8 +45,17 @@ def _end_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from fmhagen.runtime.store.compiler import DSL_PACKAGE, installed_version
+
+        print(", ".join(f"{name} {installed_version(name) or '(not installed)'}" for name in ("fmhagen", DSL_PACKAGE)))
+        parser.exit()
+
+
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fmhagen", description=__doc__)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions of fmhagen and the DSL")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in commands:
         command = importlib.import_module(f"{__name__}.{name}")

@@ -4,10 +4,21 @@ import argparse
 import re
 from pathlib import Path
 
+from fmhagen.codegen.spec.errors import clipped
+from fmhagen.codegen.spec.settings import FLAG
+
 
 def add_specs(parser: argparse.ArgumentParser) -> None:
     description = "a spec, a folder of specs, the name of a shipped spec, or a generated module"
     parser.add_argument("specs", metavar="SPEC", nargs="+", help=description)
+    add_settings(parser)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    description = "use this value in place of the spec's, as in tiler.kv=64; may be repeated; KEY= removes the key"
+    parser.add_argument(
+        FLAG, dest="settings", metavar="KEY=VALUE", type=_setting, action="append", default=[], help=description
+    )
 
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +39,13 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _setting(text: str) -> str:
+    name, equals, _ = text.partition("=")
+    if not (equals and all(part.strip() for part in name.split("."))):
+        raise argparse.ArgumentTypeError(f"{clipped(text)!r} is not KEY=VALUE, such as tiler.kv=64")
+    return text
 
 
 def _heads(text: str) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    targets = targets_of(args.specs)
+    targets = targets_of(args.specs, settings=args.settings)
 
     import torch
 

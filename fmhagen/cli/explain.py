@@ -9,6 +9,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from fmhagen.cli import arguments
 from fmhagen.codegen.emit.build import programs_in, write
 from fmhagen.codegen.model.program import Program
 from fmhagen.codegen.report import explain, picture
@@ -20,6 +21,7 @@ from fmhagen.workbench import layouts
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help="a spec, or the name of a shipped spec")
+    arguments.add_settings(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument("--svg", metavar="FILE", type=Path, help="also draw the memories and pipelines")
     parser.add_argument("--layouts", action="store_true", help="add the DSL's layouts of the MMAs (needs the DSL)")
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = path_of(args.spec)
-    programs = programs_in(spec)
+    programs = programs_in(spec, args.settings)
     fragments = [layouts.fragments(program.main) if args.layouts else [] for program in programs]
     if args.svg:
         _draw(args.svg, picture.svg(programs, spec.stem))

@@ -21,8 +21,9 @@ from fmhagen.codegen.check import Values, programs_of, values_of
 from fmhagen.codegen.emit.build import write
 from fmhagen.codegen.model.program import Direction
 from fmhagen.codegen.report.estimate import estimate
-from fmhagen.codegen.spec.document import Document, read_document
+from fmhagen.codegen.spec.document import Document
 from fmhagen.codegen.spec.errors import printable, refuse_file
+from fmhagen.codegen.spec.settings import read_spec
 from fmhagen.loading.sources import path_of
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.store.bundle import Bundle
@@ -36,6 +37,7 @@ MARK = "# Tuned by fmhagen for "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help="a spec, or the name of a shipped spec")
+    arguments.add_settings(parser)
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--seq", type=arguments.count, help="the length to tune for; for decode, that of the cache")
     action.add_argument("--list", action="store_true", help="only list the plans")
@@ -54,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         print("fmhagen tune: error: --compile-only needs --bundle", file=sys.stderr)
         return 2
     spec = path_of(args.spec)
-    directions = _directions(document := read_document(spec), args.direction)
+    directions = _directions(document := read_spec(spec, args.settings), args.direction)
     values = values_of(document)
     legal = {direction: candidates(spec.stem, values, direction) for direction in directions}
     fields = {direction: list(itertools.islice(plans, args.limit)) for direction, plans in legal.items()}

@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _subjects(path: Path, args: argparse.Namespace) -> Iterator[Subject]:
-    first, *_ = targets = [target_of(module, args.emulate) for module in modules_of(path)]
+    first, *_ = targets = [target_of(module, args.emulate) for module in modules_of(path, args.settings)]
     for target in targets:
         if args.direction in (None, target.module.interface.direction):
             source = path.with_stem(target.module.name) if path.suffix == ".py" else path

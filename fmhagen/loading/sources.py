@@ -8,7 +8,7 @@ import inspect
 import json
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +16,10 @@ from types import ModuleType
 import fmhagen.codegen
 import fmhagen.specs
 from fmhagen.codegen.emit.build import find_specs, module_text
-from fmhagen.codegen.spec.document import Document, read_document
+from fmhagen.codegen.emit.header import module_path, source_of
+from fmhagen.codegen.spec.document import Document
+from fmhagen.codegen.spec.settings import FLAG, read_spec
+from fmhagen.loading.forks import check_whole
 from fmhagen.runtime.errors import KernelError, file_errors
 from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.interface import Direction
@@ -30,40 +33,52 @@ def shipped_specs() -> dict[str, Path]:
     return {spec.stem: spec for spec in find_specs([Path(fmhagen.specs.__file__).parent])}
 
 
-def module_of(source: Source, direction: Direction = "forward") -> Module:
+def module_of(source: Source, direction: Direction = "forward", settings: Sequence[str] = ()) -> Module:
     """A generated module stands for itself, and for the backward module beside it."""
     path = path_of(source)
     if path.suffix == ".py":
-        module = _read(path)
+        if settings:
+            raise KernelError(f"{FLAG} changes a spec, and {path} is a module: edit it, or name its spec")
+        module = _parse(path, _read(path))
         if direction in ("forward", module.interface.direction):
             return module
         if backward := backward_beside(path):
             return backward
         raise KernelError(f"{path} has no backward module beside it: add `backward: true` to its spec, and build it")
-    module = Module.parse(name_of(path, direction), module_text(path, direction))
-    return replace(module, origin=origin_of(read_document(path), direction))
+    module = Module.parse(name_of(path, direction), module_text(path, direction, settings=settings))
+    return replace(module, origin=origin_of(read_spec(path, settings), direction), file=module_path(path, direction))
 
 
-def modules_of(source: Source) -> list[Module]:
+def modules_of(source: Source, settings: Sequence[str] = ()) -> list[Module]:
     """The forward module, and then the backward one if there is one."""
     path = path_of(source)
-    first = module_of(path)
+    first = module_of(path, settings=settings)
     if path.suffix == ".py":
         return [first, *filter(None, [backward_beside(path)])]
-    return [first, module_of(path, "backward")] if has_backward(read_document(path)) else [first]
+    return [first, module_of(path, "backward", settings)] if has_backward(read_spec(path, settings)) else [first]
 
 
 def backward_beside(module: Path) -> Module | None:
-    path = module.with_stem(name_of(module, "backward"))
-    with contextlib.suppress(OSError, KernelError):  # another's file may have that name
-        if path.is_file() and (found := _read(path)).interface.direction == "backward":
+    """Another's file may have that name, so only the faults of one that has our header are reported."""
+    path, text = module.with_stem(name_of(module, "backward")), ""
+    try:
+        if path.is_file() and (found := _parse(path, text := _read(path))).interface.direction == "backward":
             return found
+    except (OSError, KernelError):
+        if source_of(text):
+            raise
     return None
 
 
-def _read(path: Path) -> Module:
+def _read(path: Path) -> str:
     with file_errors(f"read {path}"):
-        return Module.parse(path.stem, path.read_text(encoding="utf-8", errors="replace"))
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _parse(path: Path, text: str) -> Module:
+    module = Module.parse(path.stem, text)
+    check_whole(path, text)
+    return replace(module, file=path)
 
 
 def has_backward(document: Document) -> bool:
@@ -103,13 +118,13 @@ def target_of(source: Source | Module, emulate: bool = False, direction: Directi
     return Target(module)
 
 
-def targets_of(arguments: Iterable[str], emulate: bool = False) -> list[Target]:
+def targets_of(arguments: Iterable[str], emulate: bool = False, settings: Sequence[str] = ()) -> list[Target]:
     """Each spec's forward target, and then any backward one. A module that is both named and implied comes once."""
     paths = paths_of(arguments)
     return [
         target_of(module, emulate)
         for path in paths
-        for module in modules_of(path)
+        for module in modules_of(path, settings)
         if module.name == path.stem or path.suffix != ".py" or path.with_stem(module.name) not in paths
     ]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.check import Values, apply_fix, try_plan
-from fmhagen.codegen.emit.build import module_name
+from fmhagen.codegen.emit.header import module_name
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.families import family_of
 from fmhagen.codegen.model.attention import read_attention

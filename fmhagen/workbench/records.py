@@ -37,7 +37,7 @@ def keep(source: Path, target: Target, bundle: Path | None, gpu: str, passed: bo
     if Path(os.path.realpath(module)).is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):
         return "not recorded: the module belongs to an installed package"
     if not module.is_file() or digest_of(module.read_text("utf-8", "replace")) != target.module.digest:
-        return f"not recorded: {module} is missing or stale; run `fmhagen build` first"
+        return f"not recorded: {module} is missing or stale; run `fmhagen build` first, with any --set given here"
     in_use = bundle_in_use(bundle)
     dsl = in_use.entries()[target.key].toolchain.dsl if in_use else dsl_version()
     record = Verification(format=1, module=target.module.digest, dsl=dsl, gpu=gpu, passed=passed)

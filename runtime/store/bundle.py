@@ -9,7 +9,7 @@ import hashlib
 import os
 import platform
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from fmhagen.runtime.errors import KernelError, file_errors
 from fmhagen.runtime.interface import Arch, Record
 from fmhagen.runtime.module import Module, Origin, file_stem, first_fault
 from fmhagen.runtime.store import compiler, settings
+from fmhagen.runtime.store.jobs import on_every_core, workdir_for
 from fmhagen.runtime.store.scratch import scratch
 from fmhagen.runtime.store.target import Target
 
@@ -127,29 +128,24 @@ class Bundle:
         """Compile the target into the bundle, unless the installed DSL has already done so."""
         entry = self.entries().get(target.key)
         if not entry or not self._is_current(entry):
-            with (
-                scratch(within) as workdir,
-                file_errors(f"compile {target} in {workdir}", "make room there, or set TMPDIR to another folder"),
-            ):
+            with workdir_for(target, within) as workdir:
                 entry = self.add(target, compiler.compile_module(target.module, workdir, target.emulator))
         if target.module.origin:
             self._keep(target.module, target.module.origin)
         return entry
 
-    @contextlib.contextmanager
-    def compiling(self, targets: Iterable[Target]) -> Iterator[list[Future[Entry]]]:
-        """Runs `ensure` on every core, and gives a future for each target."""
-        compiler.dsl_version()  # these two would fail for every target alike
+    def create(self) -> None:
+        """Makes the folder, and fails if it is not ours to write to."""
         with self._changing():
             pass
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # each thread waits on a child process
-        with pool, scratch() as folder:  # the children end first, so that Ctrl-C waits for none
-            try:
-                yield [pool.submit(self.ensure, target, folder) for target in targets]
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
 
-    def add(self, target: Target, build: compiler.Build) -> Entry:
+    def compiling(self, targets: Iterable[Target]) -> contextlib.AbstractContextManager[list[Future[Entry]]]:
+        """Runs `ensure` on every core, and gives a future for each target."""
+        compiler.dsl_version()  # before the folder is made
+        self.create()
+        return on_every_core(self.ensure, targets)
+
+    def add(self, target: Target, build: compiler.Build, supersede: bool = False) -> Entry:
         library = build.library.read_bytes()
         entry = Entry(
             name=target.module.name,
@@ -163,7 +159,7 @@ class Bundle:
             lints=build.lints,
         )
         with self._changing() as manifest:
-            if (replaced := manifest.kernels.get(target.key)) and self._is_current(replaced):
+            if (replaced := manifest.kernels.get(target.key)) and self._is_current(replaced) and not supersede:
                 return replaced  # another writer was quicker, and its library may be in use
             manifest.kernels[target.key] = entry
             self._put(self.folder / entry.file, library)

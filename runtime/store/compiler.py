@@ -45,7 +45,10 @@ class Build:
     lints: str  # the findings of NVIDIA's synchronisation lints, and any other warning
 
 
-def compile_module(module: Module, workdir: Path, emulator: Emulator | None = None) -> Build:
+def compile_module(
+    module: Module, workdir: Path, emulator: Emulator | None = None, lines_of: Path | None = None
+) -> Build:
+    """With `lines_of`, a lasting file that holds the module's text, the machine code names that file's lines."""
     source = workdir.resolve() / f"{file_stem(module.name)}.py"
     source.write_text(module.text, encoding="utf-8")
     declarations = [
@@ -54,18 +57,21 @@ def compile_module(module: Module, workdir: Path, emulator: Emulator | None = No
     ]
     arguments = source.with_suffix(".arguments.json")
     arguments.write_text(json.dumps({"tensors": declarations, "scalars": module.interface.scalars}))
-    command = [Path(__file__).with_name("trace.py"), arguments, source]
-    return compile_script(command, module.interface.arch, workdir, emulator)
+    command = [Path(__file__).with_name("trace.py"), arguments, lines_of or source]
+    return compile_script(command, module.interface.arch, workdir, emulator, lineinfo=bool(lines_of))
 
 
-def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: Emulator | None = None) -> Build:
+def compile_script(
+    command: Sequence[Path], arch: str, workdir: Path, emulator: Emulator | None = None, lineinfo: bool = False
+) -> Build:
     """Run a Python script that ends in `trace.export`, and link what it wrote."""
     dsl_version()
     cc = shlex.split(c_compiler())
     workdir = workdir.resolve()
     start = time.monotonic()
     python = [sys.executable, "-P", "-Wdefault"]
-    lints = _run([*python, *command], workdir, f"the DSL failed on {command[-1].stem}", _dsl_environment(arch))
+    environment = _dsl_environment(arch) | ({"CUTE_DSL_LINEINFO": "1"} if lineinfo else {})
+    lints = _run([*python, *command], workdir, f"the DSL failed on {command[-1].stem}", environment)
     seconds = time.monotonic() - start
 
     library, ptx, cubin = (workdir / f"kernel.{suffix}" for suffix in ("so", "ptx", "cubin"))
@@ -79,8 +85,12 @@ def compile_script(command: Sequence[Path], arch: str, workdir: Path, emulator: 
 
 
 def installed_dsl() -> str | None:
+    return installed_version(DSL_PACKAGE)
+
+
+def installed_version(package: str) -> str | None:
     try:
-        return importlib.metadata.version(DSL_PACKAGE)
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
 

@@ -79,9 +79,9 @@ def runtime_archive() -> Path:
 
 def import_file(path: str) -> Any:
     spec = importlib.util.spec_from_file_location("fmha", path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     sys.modules["fmha"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))  # never cached bytecode
     return module
 
 

@@ -6,9 +6,9 @@ from fmhagen.codegen.families import FAMILIES
 from fmhagen.loading.sources import module_of, target_of
 from fmhagen.runtime.store.compiler import compile_module
 from fmhagen.workbench.records import Verification, record_path
+from fmhagen.workbench.sass import disassemble, score_loop
 from tests.generated.shipped import path_of, shipped_programs
 from tests.support import lints, programs
-from tools.count_softmax import disassemble
 
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
@@ -34,6 +34,7 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     sass = disassemble(build.cubin)
     assert [instruction for instruction in INSTRUCTIONS[arch] if instruction not in sass] == []
     assert build.spill_bytes == 0
+    assert score_loop(sass, module_of(path_of(name)).interface.direction)
     assert unexplained(build, name) == []
 
 

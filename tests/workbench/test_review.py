@@ -4,7 +4,9 @@ import json
 import os
 import re
 import subprocess
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,9 +16,10 @@ from fmhagen.cli import main
 from fmhagen.loading.sources import target_of
 from fmhagen.runtime import loader
 from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.store import compiler
 from fmhagen.runtime.store.compiler import dsl_version
 from fmhagen.verify import Outcome
-from fmhagen.workbench import records
+from fmhagen.workbench import records, sass
 from tests.support import ROOT
 from tests.support.fakes import TorchAttention
 
@@ -26,6 +29,11 @@ SPEC = "arch: sm_100a\ndtype: bf16\nhead_dim: 64\nsmem: {kv: {stages: 4}}\n"
 def git(*arguments):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+
+
+def commit():
+    git("add", ".")
+    git("commit", "-m", "A step")
 
 
 def build(name, text):
@@ -39,15 +47,15 @@ def repository(tmp_path, monkeypatch):
     Path("specs").mkdir()
     build("a.yaml", SPEC)
     build("b.yaml", SPEC.replace("64", "128"))
-    for command in (["init"], ["add", "."], ["commit", "-m", "Two kernels"]):
-        git(*command)
+    git("init", "--initial-branch=main")
+    commit()
 
 
 @pytest.fixture
 def diff(capsys):
-    def run():
+    def run(*arguments):
         capsys.readouterr()
-        assert main(["diff", "HEAD"]) == 0
+        assert main(["diff", *(arguments or ["HEAD"])]) == 0
         return capsys.readouterr().out
 
     return run
@@ -107,10 +115,6 @@ def test_adding_changing_and_removing_a_backward(diff):
     def kinds(text):
         return re.findall(r"^\| `generated/a\w*\.py` \| (.*?) \|", text, re.MULTILINE)
 
-    def commit():
-        git("add", ".")
-        git("commit", "-m", "Another step")
-
     git("rm", "specs/b.yaml", "generated/b.py")
     build("a.yaml", hopper := SPEC.replace("sm_100a", "sm_90a"))
     commit()
@@ -133,6 +137,103 @@ def test_adding_changing_and_removing_a_backward(diff):
     assert kinds(diff()) == ["same code", "changed, **stale**"]
     Path("generated/a_backward.py").unlink()
     assert kinds(diff()) == ["same code", "removed"]
+
+
+def test_others_changes_to_main_show_only_on_request(diff):
+    git("branch", "mine")
+    build("b.yaml", SPEC)
+    commit()
+    git("checkout", "mine")
+    build("a.yaml", SPEC + "mask: causal\n")
+    assert "Compared with the merge base" in diff("main")
+    for revision, state in [("main", "unchanged"), ("main...HEAD", "unchanged"), ("main..", "changed")]:
+        assert f"| {state} |" in row(text := diff(revision), "b") and "| changed |" in row(text, "a")
+    assert main(["diff", "mine...main"]) == 1
+
+
+def test_a_spec_that_is_not_built_is_named_and_other_yaml_is_not(diff):
+    Path("specs/c.yaml").write_text(SPEC)
+    Path("packaging.yaml").write_text("arch: amd64\nhead_dim: 64\n")
+    text = diff()
+    assert "| `specs/c.yaml` | new spec, **not built** |" in text and "run `fmhagen build specs/c.yaml`" in text
+    assert "packaging" not in text
+
+
+def test_a_renamed_spec_takes_a_few_lines_and_their_advice_works(diff):
+    git("mv", "specs/a.yaml", "specs/c.yaml")
+    text = diff()
+    assert "| `specs/c.yaml` | renamed from `specs/a.yaml`, **not built** |" in text
+    assert "### `generated/a.py`\n\n**Stale:** its spec `specs/a.yaml` is gone. Delete this module" in text
+    assert len(text.splitlines()) < 30
+    Path("generated/a.py").unlink()
+    assert main(re.search("run `fmhagen (.*?)`", text)[1].split()) == main(["build", "specs", "--check"]) == 0
+    text = diff()
+    assert "| renamed from `generated/a.py` |" in row(text, "c") and "###" not in text
+
+
+def edit(source, target, old, new):
+    text = Path(source).read_text()
+    assert old in text
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    Path(target).write_text(text.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("path", ["generated/mine.py", "forks/a.py", "mine.py", "src/kernels/mine.py"])
+def test_a_fork_is_shown_against_what_its_spec_builds(path, diff):
+    edit("generated/a.py", path, "KV_STAGES = 4", "KV_STAGES = 3")
+    text = diff()
+    assert (
+        f"| `{path}` | added, fork | **not verified** |" in text and "A fork of the module of `specs/a.yaml`." in text
+    )
+    assert "Against what its spec builds: +1 -1 lines" in text and "-KV_STAGES = 4\n+KV_STAGES = 3\n" in text
+    assert "tale" not in text and "esource" not in text
+    commit()
+    edit(path, path, "KV_STAGES = 3", "KV_STAGES = 2")
+    assert "-KV_STAGES = 4\n+KV_STAGES = 2\n" in (text := diff()) and "-KV_STAGES = 3\n+KV_STAGES = 2\n" in text
+
+
+def test_an_edit_in_place_is_stale_and_is_shown_once(diff):
+    edit("generated/a.py", "generated/a.py", "KV_STAGES = 4", "KV_STAGES = 3")
+    text = diff()
+    assert "| changed, **stale** |" in row(text, "a") and text.count("+KV_STAGES = 3") == 1
+    assert "to keep an edit, copy the module first" in text and "esource" not in text
+
+
+def test_a_hunk_that_modules_share_is_shown_once(diff):
+    for name in "ab":
+        edit(f"generated/{name}.py", f"generated/{name}.py", "LOG2_E = 1.44", "LOG2_E = 1.45")
+    commit()
+    build("a.yaml", SPEC.replace("stages: 4", "stages: 5"))
+    own, shared = diff().split("### Shared by several modules")
+    assert "LOG2_E =" not in own and "+KV_STAGES = 5" in own
+    assert shared.count("+LOG2_E = 1.44") == 1 and "In 2 modules" in shared and "`a`, `b`" in shared
+
+
+def test_both_sides_are_compiled_on_request(diff, monkeypatch, capsys):
+    def compile_module(module, workdir):
+        if (stages := module.constants["KV_STAGES"]) == 2:
+            raise KernelError("too few")
+        return SimpleNamespace(registers=100 + stages, spill_bytes=0, cubin=None)
+
+    monkeypatch.setattr(compiler, "compile_module", compile_module)
+    monkeypatch.setattr(sass, "disassemble", lambda cubin: "")
+    monkeypatch.setattr(sass, "score_loop", lambda *_: sass.ScoreLoop(Counter(MUFU=9), 2))
+    build("a.yaml", SPEC.replace("stages: 4", "stages: 5"))
+    edit("generated/b.py", "mine.py", "KV_STAGES = 4", "KV_STAGES = 3")
+    costs = diff("HEAD", "--compile").partition("SASS instructions a score |\n")[2].partition("\n\n")[0]
+    assert costs.splitlines()[1:] == [
+        "| `generated/a.py` | 104 → 105 | 0 | 4.50 |",
+        "| `mine.py` | 104 → 103 | 0 | 4.50 |",
+    ]
+    edit("mine.py", "mine.py", "KV_STAGES = 3", "KV_STAGES = 2")
+    assert main(["diff", "HEAD", "--compile"]) == 1
+    assert "| `mine.py` | 104 → **does not compile** |" in capsys.readouterr().out
+
+
+def test_a_fork_gets_a_record_of_its_own(verify, diff):
+    edit("generated/a.py", "generated/mine.py", "KV_STAGES = 4", "KV_STAGES = 3")
+    assert verify("generated/mine.py") == 0
+    assert "passed natively" in row(diff(), "mine") and "not verified" in row(diff(), "a")
 
 
 def test_a_large_change_is_cut_short_and_names_its_functions(diff):
@@ -225,7 +326,7 @@ def test_a_damaged_record_is_no_pass(verify, diff):
 
 
 def example(first_key):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "workbench.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "review.md").read_text(), re.DOTALL)
     return yaml.safe_load(next(block for block in blocks if block.startswith(first_key)))
 
 
@@ -237,4 +338,21 @@ def test_the_documented_hook_and_ci_steps_fail_until_the_modules_are_rebuilt():
     git("commit", "-am", "Forget to build")
     assert [main(command) for command in (hook, summary, check)] == [1, 0, 1]
     main(["build", "specs"])
+    git("add", "generated")
     assert [main(command) for command in (hook, summary, check)] == [0, 0, 0]
+
+
+def test_the_hook_judges_what_is_staged(capsys, monkeypatch):
+    hook = example("repos")["repos"][0]["hooks"][0]["entry"].split()[1:]
+    build("c.yaml", SPEC)
+    assert main(hook) == 0
+    git("add", "specs")
+    assert main(hook) == 1
+    assert "missing: generated/c.py" in capsys.readouterr().out
+    git("add", "generated")
+    Path("specs/c.yaml").write_text("half an edit")
+    assert main(hook) == 0
+    git("rm", "-f", "specs/c.yaml")
+    monkeypatch.chdir("specs")
+    assert main(["build", ".", "--check", "--staged"]) == 1
+    assert "orphaned: ../generated/c.py" in capsys.readouterr().out

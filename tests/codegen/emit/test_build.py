@@ -66,11 +66,8 @@ def test_check_shows_stale_missing_and_orphaned_modules_and_writes_nothing(capsy
     assert main(["build", "specs", "--check"]) == 1
     out = capsys.readouterr().out
     assert files() == before
-    stale, missing, orphaned = (out.index(f"{kind}: generated/") for kind in ("stale", "missing", "orphaned"))
-    assert "-DTYPE = cutlass.BFloat16\n+DTYPE = cutlass.Float16" in out[stale:missing]
-    assert "+class FmhaKernel" in out[missing:orphaned]
-    assert "b.py (its spec specs/b.yml is gone)" in out and "-class FmhaKernel" in out[orphaned:]
-    assert "by_hand" not in out
+    assert out.startswith("stale: generated/a.py\n") and "-DTYPE = cutlass.BFloat16\n+DTYPE = cutlass.Float16" in out
+    assert out.endswith("\nmissing: generated/c.py\norphaned: generated/b.py (its spec specs/b.yml is gone)\n")
 
 
 def test_check_of_one_spec_leaves_the_modules_of_others_alone(capsys):
