@@ -764,7 +764,7 @@ def row_maps(tensor: cute.Tensor, rows: int) -> RowMaps:
 
 
 class PageLoader(NamedTuple):
-    """Gathers a tile in pieces, each within one page. A wrong page number becomes -1, which TMA reads as zeros."""
+    """Gathers a tile in pieces, each within one page. TMA reads a negative page as zeros; one too high gets -1."""
 
     maps: RowMaps
     table: cute.Tensor
@@ -780,7 +780,7 @@ class PageLoader(NamedTuple):
         # Lane i looks up piece i, before the wait so that the lookup's latency hides in it.
         entry, offset = divmod(where.row + rows * cute.arch.lane_idx(), self.page_size)
         page = self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
-        page = choose(Uint32(page) < Uint32(self.maps.whole.tensor.shape[3]), page, -1)
+        page = choose(page < self.maps.whole.tensor.shape[3], page, -1)
         expect_tile(channel, use, tiles)
         pieces, full = cute.size(tile, mode=[0]) // rows, channel.full(use)
         if where.wanted(0).has(0) & where.wanted(0).has(pieces * rows - 1):

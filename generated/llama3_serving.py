@@ -854,7 +854,8 @@ class KeyGatherer(NamedTuple):
         return self.table[where.batch, cutlass.min(entry, self.table.shape[1] - 1)]
 
     def has_page(self, page: Int32) -> Boolean:
-        return Uint32(page) < Uint32(self.tensor.shape[0])
+        """In two parts, since the DSL compares with an extent as signed, even through Uint32."""
+        return (page >= 0) & (page < self.tensor.shape[0])
 
     def address(self, where: Span, row: Int32, page: Int32) -> Int64:
         _, offset = divmod(where.row + row, self.page_size)

@@ -4,7 +4,8 @@ import pytest
 
 from fmhagen.codegen.families import FAMILIES
 from fmhagen.loading.sources import module_of, target_of
-from fmhagen.runtime.store.compiler import compile_module
+from fmhagen.runtime.store import compiler
+from fmhagen.runtime.store.compiler import compile_module, compile_script
 from fmhagen.workbench.records import Verification, record_path
 from fmhagen.workbench.sass import disassemble, score_loop
 from tests.generated.shipped import path_of, shipped_programs
@@ -41,6 +42,22 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
 @pytest.mark.parametrize("name", first_of_each_kind())
 def test_module_compiles_on_its_own_with_static_shapes(name, tmp_path):
     assert unexplained(programs.build("standalone", path_of(name), tmp_path), name) == []
+
+
+def test_the_kernel_with_the_fewest_registers_to_spare_does_not_spill(compiled, tmp_path):
+    """It is the first to show a DSL that keeps P in fp32 for longer."""
+    spec = tmp_path / "tight.yaml"
+    spec.write_text("arch: sm_90a\ndtype: bf16\nhead_dim: 64\n")
+    assert compiled(spec).spill_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["llama3_serving", "llama3_paged_decode_sm100", "hd128_causal_sm90"])
+def test_no_unsigned_range_check_lets_a_negative_number_through(name, tmp_path, monkeypatch):
+    def compile_checked(command, *rest, **options):
+        return compile_script([programs.SCRIPTS / "unsigned.py", *command], *rest, **options)
+
+    monkeypatch.setattr(compiler, "compile_script", compile_checked)
+    assert ".entry" in compile_module(module_of(path_of(name)), tmp_path).ptx.read_text()
 
 
 def test_every_family_has_a_shipped_module():
