@@ -96,7 +96,7 @@ def installed_version(package: str) -> str | None:
 
 
 def dsl_version() -> str:
-    install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.*'`, {_OR_A_BUNDLE}"
+    install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.0'`, {_OR_A_BUNDLE}"
     if (version := installed_dsl()) is None:
         raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_DSL:
