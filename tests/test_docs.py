@@ -7,11 +7,15 @@ import statistics
 import pytest
 
 from benchmarks import report
-from benchmarks.grid import GRID
+from benchmarks.grid import FA4, GRID
 from benchmarks.results import Results
+from benchmarks.workloads import report as workloads
+from benchmarks.workloads import sections
+from benchmarks.workloads.case import TORCH
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.emit.build import programs_in
 from fmhagen.codegen.report.estimate import estimate
+from fmhagen.codegen.report.explain import describe
 from fmhagen.codegen.report.picture import svg
 from fmhagen.codegen.spec.document import parse_document
 from fmhagen.codegen.spec.errors import SpecError
@@ -44,14 +48,35 @@ def test_the_tutorials_error(golden):
     golden(page, with_replaced(page, r"specs/local\.yaml:\d[^`]*", f"{refused.value}\n"))
 
 
+def test_the_ported_kernels_map(golden):
+    page = DOCS / "porting.md"
+    text = describe(plan_document(parse_document(*yaml_blocks(page), "specs/fa4.yaml")))
+    golden(page, with_replaced(page, pattern := r"TMEM columns: .*\n( .*\n)+", re.search(pattern, text)[0]))
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {name}#{anchor}"
+
+
 @pytest.fixture
 def results():
     return Results.model_validate_json(RESULTS.read_text())
 
 
-def test_the_performance_tables(golden, results):
-    page = DOCS / "performance.md"
-    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", report.markdown(results)))
+@pytest.mark.parametrize(
+    ("name", "run", "markdown"),
+    [("performance.md", "h100.json", report.markdown), ("workloads.md", "h100_workloads.json", workloads.markdown)],
+)
+def test_the_performance_tables(name, run, markdown, golden):
+    page, results = DOCS / name, Results.model_validate_json(RESULTS.with_name(run).read_bytes())
+    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", markdown(results)))
 
 
 def test_the_readmes_headlines(golden, results):
@@ -59,6 +84,11 @@ def test_the_readmes_headlines(golden, results):
     backward = Results.model_validate_json(RESULTS.with_name("h100_backward.json").read_bytes())
     groups = [report.ratios_of(results, rows) for rows in report.GROUPS.values()]
     groups += [report.ratios_of(backward, rows) for rows in report.BACKWARD_GROUPS.values() if rows[0] in GRID]
+    real = Results.model_validate_json(RESULTS.with_name("h100_workloads.json").read_bytes())
+    headlines = [(sections.SHORT, TORCH), (sections.STEPS, FA4), (sections.STEPS, TORCH)]
+    groups += [workloads.ratios_of(real, rows, peer) for rows, peer in headlines]
+    every_row = [*sections.SECTIONS["serving"], *sections.SECTIONS["short"]]
+    groups.append([min(workloads.ratios_of(real, every_row, TORCH) + workloads.ratios_of(real, every_row, FA4))])
     figures = [f"| {statistics.geometric_mean(ratios):.3f}x | {min(ratios):.3f}x |" for ratios in groups]
     pattern = r"\| [\d.]+x \| [\d.]+x \|"
     assert len(re.findall(pattern, page.read_text())) == len(figures)

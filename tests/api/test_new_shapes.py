@@ -232,12 +232,11 @@ def test_tensors_with_no_strides_are_refused_after_a_call_of_their_rank(loads):
             fmhagen.attention(other, k, v)
 
 
-@pytest.mark.gpu
-def test_a_new_shape_gives_the_bits_of_a_checked_call():
-    q, k, v = torch.randn(3, 40, 64, 4, 128, dtype=torch.bfloat16, device="cuda")
-    table = torch.randperm(40, device="cuda").int().view(4, 10)
+def test_a_new_shape_gives_the_bits_of_a_checked_call(device):
+    q, k, v = torch.randn(3, 40, 64, 4, 128, dtype=torch.bfloat16, device=device)
+    table = torch.randperm(40, device=device).int().view(4, 10)
     for batch, seq_q, seq_k in [(2, 1, 9), (3, 2, 64), (1, 1, 33), (2, 50, 60), (4, 33, 64)]:
-        starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * seq_q
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=device) * seq_q
         lengths = torch.full_like(starts[1:], 9 * seq_k)
         dense = {"q": q[:batch, :seq_q], "k": k[:batch, :seq_k], "v": v[:batch, :seq_k]}
         ragged = {"q": q.flatten(0, 1)[: batch * seq_q], "k": k, "v": v, "cu_seqlens_q": starts}
