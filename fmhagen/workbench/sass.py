@@ -20,6 +20,13 @@ MISSING = f"SASS needs nvdisasm: run `pip install {PACKAGE}`"
 
 
 @dataclass(frozen=True)
+class _Instruction:
+    opcode: str
+    target: str  # the label that it may branch to
+    goes_on: bool  # whether the next instruction may follow it
+
+
+@dataclass(frozen=True)
 class ScoreLoop:
     opcodes: Counter[str]
     scores: int  # that a thread handles in one round
@@ -42,7 +49,7 @@ def disassemble(cubin: Path) -> str:
     """With the source line above each run of instructions, if the cubin has them."""
     if not (tool := disassembler()):
         raise KernelError(MISSING)
-    done = run_in(cubin.parent, [tool, "--print-code", "--print-line-info", cubin], os.environ, TIME_LIMIT)
+    done = run_in(cubin.parent, [tool, "--print-code", "--print-line-info", cubin.name], os.environ, TIME_LIMIT)
     if done.returncode:
         raise KernelError(f"{tool} failed ({done.stderr.strip()}): run `pip install --upgrade {PACKAGE}`")
     return done.stdout
@@ -62,13 +69,28 @@ def score_loop(sass: str, direction: Direction = "forward") -> ScoreLoop | None:
 
 
 def _loops(sass: str) -> Iterator[Counter[str]]:
-    """The opcodes from each label to a branch back to it."""
-    opcodes: list[str] = []
+    """The opcodes on the shortest way from each label to a branch back to it, and so without rare work."""
     labels: dict[str, int] = {}
+    code: list[_Instruction] = []
     for line in sass.splitlines():
         if label := re.match(r"(\.L\w+):", line):
-            labels[label[1]] = len(opcodes)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", line):
-            opcodes.append(instruction[1])
-            if (target := re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)) and target[1] in labels:
-                yield Counter(opcodes[labels[target[1]] :])
+            labels[label[1]] = len(code)
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(\w+)", line):
+            target = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
+            leaves = not instruction[1] and re.search(r"\b(EXIT|BRA `\(\S+\)) *;", line)
+            code.append(_Instruction(instruction[2], target[1] if target else "", goes_on=not leaves))
+    for last, each in enumerate(code):
+        if labels.get(each.target, len(code)) <= last:
+            yield _shortest_way(code, labels, labels[each.target], last)
+
+
+def _shortest_way(code: list[_Instruction], labels: dict[str, int], first: int, last: int) -> Counter[str]:
+    """By forward branches within the loop. Waits lie past an EXIT and branch back, which makes no loop."""
+    if any(each.opcode == "EXIT" and not each.goes_on for each in code[first:last]):
+        return Counter()
+    ways: dict[int, tuple[str, ...]] = {last: (code[last].opcode,)}
+    for at in reversed(range(first, last)):
+        onward = [at + 1] * code[at].goes_on + [labels.get(code[at].target, at)]
+        if found := [ways[each] for each in onward if each in ways]:
+            ways[at] = (code[at].opcode, *min(found, key=len))
+    return Counter(ways.get(first, ()))

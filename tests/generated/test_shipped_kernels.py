@@ -35,7 +35,8 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     sass = disassemble(build.cubin)
     assert [instruction for instruction in INSTRUCTIONS[arch] if instruction not in sass] == []
     assert build.spill_bytes == 0
-    assert score_loop(sass, module_of(path_of(name)).interface.direction)
+    loop = score_loop(sass, module_of(path_of(name)).interface.direction)
+    assert loop.opcodes["MUFU"] > loop.scores / 2, "the loop that is counted is not the softmax's"
     assert unexplained(build, name) == []
 
 

@@ -90,3 +90,11 @@ def test_the_loop_that_is_counted_is_the_shortest_that_makes_weights():
     loop = sass.score_loop(listing(*wait, *masked, ".L_2:", *body, "@P1 BRA `(.L_2)"))
     assert (loop.scores, loop.per_score, loop.opcodes["MUFU"]) == (2, 2.5, 2)
     assert sass.score_loop(listing(*wait)) is None
+
+
+def test_rare_branches_and_waits_that_lie_past_the_exit_are_not_counted():
+    step, rare = ["HGMMA R0", "MUFU.EX2 R1", "FADD R2", "FADD R3", "F2FP R1"], ["MUFU.EX2 R1", "F2FP R1"]
+    main = [".L_0:", *step, "@P0 BRA `(.L_1)", *rare, ".L_1:", "@P1 BRA `(.L_0)"]
+    epilogue = [".L_2:", "HGMMA R0", "MUFU.RCP R1", "F2FP R1", "EXIT", "BRA `(.L_2)"]
+    loop = sass.score_loop(listing(*main, *epilogue))
+    assert (loop.scores, loop.per_score) == (2, 3.5)
