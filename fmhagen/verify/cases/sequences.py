@@ -122,7 +122,7 @@ def wrong_pages(trial: Trial) -> None:
     """A page number out of range reads as a page of zeros, also where it would wrap round to a real page."""
     page = trial.interface.page or 1
     inputs = trial.inputs(70, 9 * page - 3 * (page > 3), batch=2)
-    arguments = trial.lay_out(inputs)
+    arguments = trial.lay_out(inputs, trial.among_nan)
     count = len(arguments["k"])
     for name in {"k", "v"} & arguments.keys():  # page -1 too must be NaN, however large a page is
         arguments[name] = trial.among_nan(pad(arguments[name], (0, 0, 0, 0, 0, 0, 1, 0), value=math.nan))[1:]
