@@ -137,8 +137,10 @@ def _offer(values: Values, refusal: Refusal, alone: bool) -> list[str]:
 def _side_effects(unasked: Program | None, fixed: Program, values: Values, fix: Fix) -> Iterator[str]:
     """What the planner chooses otherwise with the fix than it does without the key that was refused."""
     edited = {(*fix.key, name) for name in fix.changes}
-    for key, field in _CHOICES.items() if unasked and ("arch",) not in edited else ():
-        before, after = (getattr(program.main, field) for program in (unasked, fixed) if program)
+    if not unasked or ("arch",) in edited:
+        return
+    for key, field in _CHOICES.items():
+        before, after = getattr(unasked.main, field), getattr(fixed.main, field)
         if before != after and key not in edited and _lookup(values, key) is _ABSENT:
             yield f"makes {'.'.join(key)} {after}, not {before}"
 

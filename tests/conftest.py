@@ -24,6 +24,14 @@ def golden(request):
     return compare
 
 
+@pytest.fixture
+def spec_folder(tmp_path, monkeypatch):
+    """An empty `specs`, in a new working folder."""
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "specs").mkdir()
+    return folder
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_arch() is None:
         pytest.skip("needs a Hopper or Blackwell GPU, and torch finds neither")

@@ -12,8 +12,7 @@ from ..model.program import Direction, Program
 from ..spec.document import file_errors
 from ..spec.errors import SpecError, printable, refuse_file
 from ..spec.settings import read_spec
-from .header import direction_of, header, is_fork, source_of, spec_of, without_header
-from .header import module_path as module_path
+from .header import direction_of, header, is_fork, module_path, source_of, spec_of, without_header
 from .render import render
 
 SUFFIXES = (".yaml", ".yml")

@@ -45,9 +45,14 @@ class Change:
             return "missing" if self.new.source else "removed"
         if not self.old.module:
             return "added"
-        if digest_of(self.old.module) != digest_of(self.new.module):
+        if self.has_new_code:
             return "changed"
         return "same code" if self.old != self.new else "unchanged"
+
+    @property
+    def has_new_code(self) -> bool:
+        old, new = self.old.module, self.new.module
+        return bool(old and new) and digest_of(old) != digest_of(new)
 
     @property
     def is_spec(self) -> bool:

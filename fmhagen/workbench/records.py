@@ -10,7 +10,8 @@ from typing import Literal
 
 import pydantic
 
-from fmhagen.codegen.emit.build import module_path, write
+from fmhagen.codegen.emit.build import write
+from fmhagen.codegen.emit.header import module_path
 from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.runtime.interface import Record
 from fmhagen.runtime.module import digest_of

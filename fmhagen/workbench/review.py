@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fmhagen.codegen.emit import header
-from fmhagen.runtime.module import digest_of
 from fmhagen.workbench import records
 from fmhagen.workbench.changes import Change
 from fmhagen.workbench.hunks import Hunk, hunks, shared, unified
@@ -20,7 +19,7 @@ def markdown(root: Path, revision: str, remark: str, kernels: Sequence[Change], 
     changed = [kernel for kernel in kernels if kernel.kind != "unchanged" or kernel.stale]
     parts += [_overview(root, changed) if changed else "No kernel has changed.", costs]
 
-    edits = {each.path: hunks(each.old.module, each.new.module) for each in changed if _has_new_code(each)}
+    edits = {each.path: hunks(each.old.module, each.new.module) for each in changed if each.has_new_code}
     groups = shared(edits)
     common = {hunk for group in groups.values() for hunk in group}
     forwards = {each.new.source: each.path for each in changed if each.new.module and not _follows_a_forward(each)}
@@ -34,11 +33,6 @@ def markdown(root: Path, revision: str, remark: str, kernels: Sequence[Change], 
     if rest := [kernel for kernel in kernels if kernel not in changed]:
         parts.append(folded(f"Unchanged: {len(rest)}", _overview(root, rest)))
     return "\n\n".join(filter(None, parts))
-
-
-def _has_new_code(kernel: Change) -> bool:
-    old, new = kernel.old.module, kernel.new.module
-    return bool(old and new) and digest_of(old) != digest_of(new)
 
 
 def _follows_a_forward(kernel: Change) -> bool:

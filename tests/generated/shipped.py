@@ -2,7 +2,8 @@
 
 import functools
 
-from fmhagen.codegen.emit.build import module_path, programs_in
+from fmhagen.codegen.emit.build import programs_in
+from fmhagen.codegen.emit.header import module_path
 from fmhagen.loading.sources import shipped_specs
 from tests.support.programs import GENERATED
 

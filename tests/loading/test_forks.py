@@ -15,10 +15,8 @@ SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 128\nsmem: {kv: {stages: 4}}\n"
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("specs").mkdir()
-    Path("specs/a.yaml").write_text(SPEC + "backward: true\n")
+def project(spec_folder):
+    (spec_folder / "a.yaml").write_text(SPEC + "backward: true\n")
     main(["build", "specs"])
 
 

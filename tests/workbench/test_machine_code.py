@@ -15,10 +15,8 @@ SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 32\ntiler: {q: 64, kv: 32}\n"
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("specs").mkdir()
-    Path("specs/a.yaml").write_text(SPEC)
+def project(spec_folder):
+    (spec_folder / "a.yaml").write_text(SPEC)
     main(["build", "specs"])
 
 

@@ -18,11 +18,9 @@ TRAINED = "arch: sm_90a\ndtype: bf16\nhead_dim: 128\nbackward: true\n"
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("specs").mkdir()
-    Path("specs/a.yaml").write_text(SPEC)
-    Path("specs/b.yml").write_text(SPEC.replace("sm_100a", "sm_90a"))
+def project(spec_folder):
+    (spec_folder / "a.yaml").write_text(SPEC)
+    (spec_folder / "b.yml").write_text(SPEC.replace("sm_100a", "sm_90a"))
 
 
 def files():

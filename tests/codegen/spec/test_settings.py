@@ -16,10 +16,8 @@ COMMANDS = ["build", "explain", "compile -o kernels", "verify", "bench", "tune -
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("specs").mkdir()
-    Path("specs/a.yaml").write_text(SPEC)
+def project(spec_folder):
+    (spec_folder / "a.yaml").write_text(SPEC)
 
 
 def run(command, *settings, spec="specs/a.yaml"):
