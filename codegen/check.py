@@ -17,7 +17,7 @@ from .spec.wording import close_key, problems_of
 Values = dict[str, Any]
 
 # Keys that mean something only together.
-_SCORE_KEYS = ("score", "parameters")
+_FORMULA_KEYS = {"softmax": ("score", "parameters"), "mask": ("where", "labels")}
 _ABSENT = object()
 # The choices that decide a kernel's speed, and the fields of a plan that hold them.
 _CHOICES = {("tiler", "q"): "tile_q", ("tiler", "kv"): "tile_kv", ("schedule", "cluster"): "cluster"}
@@ -105,8 +105,8 @@ def _set_aside(values: Values, refusal: Refusal) -> Values:
     key = refusal.key
     if Spec.model_fields[key[0]].is_required():
         return values
-    if key[0] == "softmax" and key[1] in _SCORE_KEYS:
-        return apply_fix(values, Fix(key[:1], dict.fromkeys(_SCORE_KEYS)))
+    if key[1:] and key[1] in (together := _FORMULA_KEYS.get(key[0], ())):
+        return apply_fix(values, Fix(key[:1], dict.fromkeys(together)))
     return apply_fix(values, Fix(key[:-1], {key[-1]: None})) if _lookup(values, key) is not _ABSENT else values
 
 

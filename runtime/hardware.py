@@ -25,6 +25,7 @@ ELEMENTS = {
     "bf16": Element("bfloat16", "BFloat16"),
     "fp16": Element("float16", "Float16"),
     "fp32": Element("float32", "Float32"),
+    "bool": Element("bool", "Boolean"),
     "int32": Element("int32", "Int32"),
 }
 

@@ -114,6 +114,7 @@ class Interface(Record):
     tile_q: int
     tile_kv: int
     mask: Mask
+    where: str | None = None
     softcap: float | None = None
     score: str | None = None
     page: int | None = None  # a cache's page size must be a multiple
@@ -164,7 +165,7 @@ class Interface(Record):
         return sizes
 
     def is_backward_of(self, forward: "Interface") -> bool:
-        meaning = {"arch", "dtype", "head_dim_qk", "head_dim_v", "mask", "softcap", "score"}
+        meaning = {"arch", "dtype", "head_dim_qk", "head_dim_v", "mask", "where", "softcap", "score"}
         own_inputs = set(self.inputs) - {"v", "out", "lse", "d_out", "d_lse"}
         same = self.model_dump(include=meaning) == forward.model_dump(include=meaning)
         return same and own_inputs == set(forward.inputs) - {"v"} and bool(forward.statistics)

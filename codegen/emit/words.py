@@ -38,8 +38,8 @@ class Variables(list[Variable]):
 def cute_name(tensor: str) -> str:
     if tensor.startswith("d_"):
         return f"md{cute_name(tensor[2:])[1:]}"
-    if tensor.startswith("parameter_"):  # users' names may differ only in their underscores
-        return f"mP{tensor[1:]}"
+    if tensor.startswith(("parameter_", "label_")):  # users' names may differ only in their underscores
+        return f"m{tensor.capitalize()}"
     return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
 
 

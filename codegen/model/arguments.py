@@ -6,7 +6,7 @@ from typing import Literal
 from .attention import Attention
 
 Dims = tuple[str | int, ...]
-Part = Literal["loaders", "division", "work", "logits", "results"]
+Part = Literal["loaders", "division", "work", "logits", "pattern", "results"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Argument:
 
     `access` is `tma` for addresses and strides in multiples of 16 bytes, `rows` for a last stride of 1, and `whole`
     for a contiguous tensor. A caller passes `NAME` by that keyword, or with a `group` passes `WORD_KEY` as
-    `group={KEY: tensor}`.
+    `group={KEY: tensor}`. `mask_batch`, `mask_heads` and `mask_rows` are each 1, or as in q. `positions` is all that
+    a row of the page table holds.
     """
 
     name: str
@@ -31,6 +32,9 @@ class Argument:
 SPEC_KEYS = {
     "sinks": "`softmax: {sink: true}`",
     "parameters": "that name in `softmax.parameters`",
+    "labels": "that name in `mask.labels`",
+    "attn_mask": "`mask.tensor`",
+    "indices": "`mask: {indices: true}`",
     "cu_seqlens_q": "`batch: varlen`",
     "cu_seqlens_k": "`batch: varlen` and `cache: dense`",
     "seqlens_k": "`cache: padded` or `cache: paged`",
@@ -46,6 +50,8 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
     out_dtype, splits = a.dtype if a.normalize else "fp32", "splits" if a.varlen else "splits * batch"
     divided: tuple[Part, ...] = ("loaders", "division")
     lengths: tuple[Part, ...] = ("division", "work")
+    positions: Dims = ("batch", "positions") if a.page else keys
+    mask_dims = ("mask_batch", "mask_heads", "mask_rows", positions[1])
     declared = [
         (True, Argument("q", "input", a.dtype, (batch, *rows, a.head_dim_qk), "tma", divided)),
         (True, Argument("k", "input", a.dtype, (*keys, "heads_kv", a.head_dim_qk), "tma", divided)),
@@ -55,6 +61,12 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
             (True, Argument(f"parameter_{name}", "input", "fp32", ("heads_q",), "rows", ("logits",), "parameters"))
             for name in a.parameters
         ),
+        *(
+            (True, Argument(f"label_{name}", "input", "int32", positions, "rows", ("pattern",), "labels"))
+            for name in a.mask.labels
+        ),
+        (bool(a.mask.tensor), Argument("attn_mask", "input", str(a.mask.tensor), mask_dims, "rows", ("pattern",))),
+        (a.mask.indices, Argument("indices", "input", "int32", (batch, seq_q, "chosen"), "rows", lengths)),
         (a.varlen, Argument("cu_seqlens_q", "input", "int32", ("batch + 1",), "rows", lengths)),
         (a.packed_keys, Argument("cu_seqlens_k", "input", "int32", ("batch + 1",), "rows", lengths)),
         (a.cache != "dense", Argument("seqlens_k", "input", "int32", ("batch",), "rows", lengths)),
@@ -75,6 +87,7 @@ def backward_arguments(a: Attention) -> tuple[Argument, ...]:
     forward = [argument for argument in forward_arguments(a) if argument.role != "scratch"]
     results = [replace(argument, role="input") for argument in forward if argument.role == "output"]
     inputs = [argument for argument in forward if argument.role == "input"]
+    every_score = ("batch", "heads_q", "seq_q", "seq_k")  # the caller sums it over what the bias is shared by
     return (
         *inputs,
         *results,
@@ -82,6 +95,7 @@ def backward_arguments(a: Attention) -> tuple[Argument, ...]:
         *(
             Argument(f"d_{each.name}", "output", each.dtype, each.dims, each.access)
             for each in inputs
-            if each.dtype != "int32"
+            if each.dtype != "int32" and each.name != "attn_mask"
         ),
+        *[Argument("d_attn_mask", "output", str(a.mask.tensor), every_score, "rows")] * a.bias_gradient,
     )

@@ -1,13 +1,13 @@
 """What a kernel computes, and the rules by which it is read from a spec."""
 
-import keyword
 from dataclasses import dataclass, replace
 
-from ..spec import expressions
+from ..spec import conditions, expressions
 from ..spec.errors import Fix, Refusal
 from ..spec.schema import Arch, DType, Mask, Spec
 from .allocator import round_up
 from .hardware import ELEMENTS, Element
+from .formulas import read_score, read_where
 from .rules import choose, refuse_if_set
 
 PAGE_ROWS = (16, 32, 64, 1)
@@ -22,6 +22,7 @@ class Attention:
     head_dim_qk: int
     head_dim_v: int
     mask: Mask
+    where: conditions.Operation | None
     v_is_k: bool
     normalize: bool
     lse: bool
@@ -34,6 +35,7 @@ class Attention:
     page: int | None  # rows of one copy from a paged cache
     decode: bool
     order: str
+    bias_gradient: bool = False
 
     @property
     def planned(self) -> bool:
@@ -53,6 +55,25 @@ class Attention:
         return self.mask.left is not None or self.mask.right is not None
 
     @property
+    def biased(self) -> bool:
+        return self.mask.tensor not in (None, "bool")
+
+    @property
+    def listed(self) -> bool:
+        """Whether the band is narrowed by a pattern, so that small kernels must first list the tiles to visit."""
+        return self.where is not None or self.mask.tensor is not None
+
+    @property
+    def where_leaves(self) -> tuple[str | conditions.Label, ...]:
+        return tuple(dict.fromkeys(conditions.leaves(self.where))) if self.where else ()
+
+    @property
+    def has_diagonal(self) -> bool:
+        """Whether it matters which key a query is in line with."""
+        places = (leaf if isinstance(leaf, str) else leaf.at for leaf in self.where_leaves)
+        return self.masked or "q_pos" in self.score_names or "q_pos" in places
+
+    @property
     def mask_has_far_edge(self) -> bool:
         """Whether the last steps of a tile need the mask, as the first do."""
         return self.mask.left is not None
@@ -60,12 +81,13 @@ class Attention:
     @property
     def has_unseen_keys(self) -> bool:
         """Whether a sequence can have keys that none of its rows sees: at the end away from the mask's corner."""
-        return (self.mask.left if self.mask.align == "bottom_right" else self.mask.right) is not None
+        edge = self.mask.left if self.mask.align == "bottom_right" else self.mask.right
+        return edge is not None and not self.mask.indices
 
     @property
     def triangular(self) -> bool:
-        """Whether later Q tiles see ever more keys, so that the order of tiles decides the balance."""
-        return self.mask.left is None and self.mask.right is not None and not self.splits_keys
+        """Whether later Q tiles see more keys, as under most patterns, so that their order decides the balance."""
+        return self.mask.left is None and (self.mask.right is not None or self.listed) and not self.splits_keys
 
     @property
     def adjusts_scores(self) -> bool:
@@ -109,12 +131,8 @@ def read_attention(spec: Spec) -> Attention:
     dims, mask, softmax = spec.head_dim, spec.mask, spec.softmax
     if spec.operands.v == "k" and dims.v > dims.qk:
         raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
-    score = _read_score(spec)
-    has_diagonal = (mask.left, mask.right) != (None, None) or (
-        score is not None and "q_pos" in expressions.names(score)
-    )
-    if "align" in mask.model_fields_set and not has_diagonal:
-        raise Refusal(("mask", "align"), "`mask.align` has no effect without `left`, `right` or a score with q_pos")
+    score, where = read_score(spec), read_where(spec)
+    _check_mask_tensors(spec, score)
     if spec.cache != "paged":
         refuse_if_set(("tiler", "page"), spec.tiler.page, "the cache is not paged")
     if not softmax.normalize and softmax.lse is not None:
@@ -123,12 +141,13 @@ def read_attention(spec: Spec) -> Attention:
             "`softmax.lse` has no effect with `normalize: false`, which returns row_max and row_sum",
             fixes=[Fix(("softmax",), {"lse": None})],
         )
-    return Attention(
+    attention = Attention(
         arch=spec.arch,
         dtype=spec.dtype,
         head_dim_qk=dims.qk,
         head_dim_v=dims.v,
         mask=mask,
+        where=where,
         v_is_k=spec.operands.v == "k",
         normalize=softmax.normalize,
         lse=softmax.normalize and softmax.lse is not False,
@@ -138,10 +157,14 @@ def read_attention(spec: Spec) -> Attention:
         parameters=softmax.parameters,
         varlen=spec.batch == "varlen",
         cache=spec.cache,
-        page=choose(("tiler", "page"), spec.tiler.page, PAGE_ROWS, "rows")[0] if spec.cache == "paged" else None,
-        decode=spec.decode,
+        page=_read_page(spec),
+        decode=spec.decode or mask.indices,  # a query's keys are its own, so only its heads can share a tile
         order=_read_order(spec),
     )
+    if "align" in mask.model_fields_set and not attention.has_diagonal:
+        message = "`mask.align` has no effect without `left`, `right`, or a score or a condition with q_pos"
+        raise Refusal(("mask", "align"), message)
+    return attention
 
 
 def read_differentiated(spec: Spec) -> Attention:
@@ -152,7 +175,33 @@ def read_differentiated(spec: Spec) -> Attention:
     if spec.softmax.lse is False:
         fixes = [Fix(("softmax",), {"lse": None}), Fix((), {"backward": None})]
         raise Refusal(("backward",), "`backward` needs the LSE, which `softmax.lse: false` leaves out", fixes=fixes)
-    return replace(attention, decode=False, order="static", v_is_k=False, normalize=True, lse=True)
+    bias = bool(spec.backward and spec.backward.bias)
+    if bias and not attention.biased:
+        refuse_if_set(("backward", "bias"), bias, "`mask.tensor` names no bias")
+    return replace(attention, decode=False, order="static", v_is_k=False, normalize=True, lse=True, bias_gradient=bias)
+
+
+def _check_mask_tensors(spec: Spec, score: expressions.Expression | None) -> None:
+    mask = spec.mask
+    choose(("mask", "tensor"), mask.tensor, ["bool", spec.dtype, "fp32"], f"with {spec.dtype} queries")
+    if mask.tensor and spec.batch == "varlen":
+        raise Refusal(("mask", "tensor"), "an `attn_mask` needs a dense batch: for a ragged one, use `mask.where`")
+    if not mask.indices:
+        return
+    for name in ("where", "tensor"):
+        if getattr(mask, name) is not None:
+            raise Refusal(("mask", name), f"`mask.{name}` cannot narrow `indices`: write -1 for a key that is not seen")
+    if score is not None and "k_pos" in expressions.names(score):
+        raise Refusal(("softmax", "score"), "with `mask.indices`, a score cannot use k_pos")
+    refuse_if_set(("decode",), spec.decode or None, "`mask.indices` packs heads and splits keys by itself")
+    refuse_if_set(("tiler", "page"), spec.tiler.page, "`mask.indices` reads pages of any size, row by row")
+    choose(("schedule", "order"), spec.schedule.order, ["static", "dynamic"], "with `mask.indices`")
+
+
+def _read_page(spec: Spec) -> int | None:
+    if spec.cache != "paged":
+        return None
+    return 1 if spec.mask.indices else choose(("tiler", "page"), spec.tiler.page, PAGE_ROWS, "rows")[0]
 
 
 def _read_order(spec: Spec) -> str:
@@ -163,23 +212,3 @@ def _read_order(spec: Spec) -> str:
     if spec.batch == "varlen":
         choose(key, order, ["planned", "static"], "with a ragged batch")
     return order
-
-
-def _read_score(spec: Spec) -> expressions.Expression | None:
-    text, parameters = spec.softmax.score, spec.softmax.parameters
-    for index, name in enumerate(parameters):
-        if name in (*expressions.VARIABLES, *expressions.FUNCTIONS, *parameters[:index]) or keyword.iskeyword(name):
-            raise Refusal(("softmax", "parameters", str(index)), f"the name `{name}` is taken", offset=0)
-    try:
-        score = None if text is None else expressions.parse(text, parameters)
-    except expressions.ScoreError as error:
-        raise Refusal(("softmax", "score"), error.message, label=error.label, offset=error.offset) from None
-    used = set(() if score is None else expressions.names(score))
-    for index, name in enumerate(parameters):
-        if name not in used:
-            raise Refusal(("softmax", "parameters", str(index)), f"`softmax.score` does not use `{name}`", offset=0)
-    if score is not None and "score" not in used:
-        raise Refusal(("softmax", "score"), "`softmax.score` must use `score`, the scaled product of query and key")
-    if score == "score":
-        refuse_if_set(("softmax", "score"), text, "it leaves the score as it is")
-    return score

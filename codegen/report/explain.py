@@ -54,7 +54,7 @@ def as_json(plan: Plan) -> dict[str, object]:
         "arch": attention.arch,
         "dtype": attention.dtype,
         "head_dim": {"qk": attention.head_dim_qk, "v": attention.head_dim_v},
-        "mask": attention.mask.model_dump(),
+        "mask": attention.mask.model_dump(mode="json"),
         "batch": "varlen" if attention.varlen else "dense",
         "cache": attention.cache,
         "decode": attention.decode,
@@ -102,6 +102,9 @@ def title(program: Program) -> str:
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
+        "a condition": attention.where is not None,
+        "a bias" if attention.biased else "a mask tensor": attention.mask.tensor,
+        "chosen keys": attention.mask.indices,
         "V read from K": attention.v_is_k,
         "sinks": attention.sink,
         f"softcap {attention.softcap}": attention.softcap,
@@ -111,14 +114,14 @@ def title(program: Program) -> str:
         "unnormalized": not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]
-    kind = "decode" if attention.decode else program.direction
+    kind = "decode" if attention.decode and not attention.mask.indices else program.direction
     return textwrap.fill(f"Attention {kind} for {attention.arch}: {', '.join(parts)}.", 116)
 
 
 def _mask(attention: Attention) -> str:
     mask = attention.mask
     if not attention.masked:
-        return "no mask"
+        return "no band" if attention.listed or mask.indices else "no mask"
     sides = " and ".join(f"{n} {side}" for side, n in (("left", mask.left), ("right", mask.right)) if n is not None)
     return f"{'causal' if (mask.left, mask.right) == (None, 0) else f'window of {sides}'} ({mask.align})"
 

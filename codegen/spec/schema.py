@@ -28,6 +28,8 @@ _SPELLINGS = {
     "sm_90a": ("sm90", "sm90a"),
     "bf16": ("bfloat16", "torch.bfloat16"),
     "fp16": ("float16", "torch.float16", "f16", "half", "torch.half"),
+    "fp32": ("float32", "torch.float32", "f32", "float", "torch.float"),
+    "bool": ("boolean", "torch.bool"),
     "bottom_right": ("bottomright",),
     "top_left": ("topleft",),
 }
@@ -87,6 +89,20 @@ class Mask(Section):
         "Where the diagonal lies when the lengths differ: `bottom_right` pairs the last query with the last key, and "
         "`top_left` the first with the first.",
     )
+    where: str | None = key(
+        None,
+        "A row sees only the keys for which this holds: a condition over `q_pos`, `k_pos`, `head` and the labels. "
+        "Packed documents are `doc[q_pos] == doc[k_pos]`.",
+    )
+    labels: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = key(
+        (), "Names in `where` that stand for one int32 at each key position. The call takes them as `labels`."
+    )
+    tensor: Annotated[Literal["bool", "bf16", "fp16", "fp32"], Word] | None = key(
+        None,
+        "The call takes `attn_mask`, of this type. A `bool` one is true where a key is seen. One in `dtype` or `fp32` "
+        "is a bias, which is added to the logits.",
+    )
+    indices: bool = key(False, "The call takes `indices`, which lists the keys that each query sees.")
 
 
 class Tiler(Section):
@@ -191,6 +207,7 @@ class Backward(Section):
         None,
         "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does.",
     )
+    bias: bool = key(False, "Gives the gradient of a bias too. It takes memory for every score of every head.")
     tiler: BackwardTiler = key(BackwardTiler(), "The sizes of its tiles.")
     stages: Size | None = key(None, "Slots of the ring that its steps are loaded into.")
 
@@ -201,7 +218,7 @@ class Spec(Section):
     arch: Annotated[Arch, Word] = key(..., "The GPU: `sm_90a` is Hopper (H100, H200), `sm_100a` is Blackwell (B200).")
     dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
     head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")
-    mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a window.")
+    mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a section.")
     batch: Annotated[Literal["dense", "varlen"], Word] = key(
         "dense", "`varlen` packs sequences of any lengths end to end. The call takes `cu_seqlens_q`."
     )

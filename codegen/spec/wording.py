@@ -39,6 +39,9 @@ _FOREIGN = {
     "window": "mask: {left: N, right: 0}",
     "window_size": "mask: {left: N, right: 0}",
     "sliding_window": "mask: {left: N, right: 0}",
+    "attn_mask": "mask: {tensor: bool}",
+    "mask_mod": "mask: {where: CONDITION}",
+    "topk": "mask: {indices: true}",
     "varlen": "batch: varlen",
     "paged": "cache: paged",
     "page_size": "tiler: {page: N}",
@@ -95,7 +98,7 @@ def _hint(key: Key) -> str:
     if ":" in name:
         return "a colon needs a space after it"
     if ")" in name:
-        return "inside braces, a score that has a comma needs quotes"
+        return "inside braces, a formula that has a comma needs quotes"
     if name in _AT_RUN_TIME:
         return "that is an argument of the call, not of the spec"
     if name in _FOREIGN:
