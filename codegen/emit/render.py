@@ -12,7 +12,7 @@ from ..families.family import SPLIT_QUERIES
 from ..families.hopper.rules import JOB_WORDS
 from ..model.program import Program
 from ..report.explain import describe
-from ..spec import conditions, expressions
+from ..spec import expressions
 from . import words
 from .layout import lay_out
 from .link import link
@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 def render(program: Program) -> str:
     """The module for `program`, less the header that names its spec.
 
-    A user's text never reaches it: a score is printed from its tree, and parameter names are plain identifiers.
+    A user's text never reaches its code: formulas are printed from their trees, and names are plain identifiers.
     """
     a, plan = program.attention, program.main
     context = {
@@ -67,5 +67,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(SPLIT_QUERIES=SPLIT_QUERIES, JOB_WORDS=JOB_WORDS)
     environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
     environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
-    environment.filters.update(slope_code=words.slope_code, with_maps=words.with_maps, where_text=conditions.source)
+    environment.filters.update(slope_code=words.slope_code, with_maps=words.with_maps)
     return environment

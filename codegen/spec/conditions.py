@@ -18,8 +18,6 @@ MAX_LENGTH = 400
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 _SIGNS = dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True))
-_PRECEDENCE = {"or": 1, "and": 2, "not": 3, **dict.fromkeys(COMPARISONS, 4)}
-_PRECEDENCE |= {"+": 5, "-": 5, "*": 6, "//": 6, "%": 6, "neg": 7}
 _HINTS = {"&": "write `and`", "|": "write `or`", "~": "write `not`", ".": "its numbers are whole"}
 _MOST_OPERATIONS = 64
 _INT32_MAX = 2**31 - 1
@@ -33,7 +31,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Operation:
-    sign: str  # a key of _PRECEDENCE or of FUNCTIONS
+    sign: str  # an operator, "neg", a comparison, "and", "or", "not", or one of FUNCTIONS
     operands: tuple["Term", ...]
 
 
@@ -70,17 +68,6 @@ def leaves(term: Term) -> Iterator[str | Label]:
             yield from leaves(operand)
     elif not isinstance(term, int):
         yield term
-
-
-def source(term: Term, above: int = 0) -> str:
-    if not isinstance(term, Operation):
-        return f"{term.name}[{term.at}]" if isinstance(term, Label) else str(term)
-    sign, rank = term.sign, _PRECEDENCE.get(term.sign, 0)
-    parts = [source(operand, rank + i if rank else 0) for i, operand in enumerate(term.operands)]
-    if not rank:
-        return f"{sign}({', '.join(parts)})"
-    text = {"neg": f"-{parts[0]}", "not": f"not {parts[0]}"}.get(sign, f" {sign} ".join(parts))
-    return f"({text})" if rank < above else text
 
 
 def _condition(node: ast.expr, labels: tuple[str, ...]) -> Operation:
