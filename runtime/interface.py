@@ -63,7 +63,7 @@ class Argument(NamedTuple):
     @property
     def packed(self) -> bool:
         """Whether its sequences lie end to end. The caller leaves out the batch dimension, and the kernel gets a 1."""
-        return self.dims[0] == 1
+        return self.dims[:1] == (1,)
 
     @property
     def caller_dims(self) -> tuple[int | str, ...]:
@@ -152,6 +152,7 @@ class Interface(Record):
         """Those of `sizes`, in order."""
         dims = (dim for name in self.inputs for dim in self.arguments[name].dims if isinstance(dim, str))
         known, formulas = frozenset(dim.removesuffix(" + 1") for dim in dims) | {"sm_count", "num_splits"}, {}
+        known |= {"splits"} if self.host_splits else set()
         for name, text in self.sizes.items():
             formulas[name] = arithmetic.formula(text, known)
             known |= {name}
@@ -226,3 +227,13 @@ class Interface(Record):
     @property
     def decode(self) -> bool:
         return self.direction == "forward" and "splits" in self.arguments
+
+    @property
+    def host_splits(self) -> bool:
+        """Whether the runtime chooses how many splits there are."""
+        return self.decode and not self.planned
+
+    @functools.cached_property
+    def patterned(self) -> bool:
+        """Whether a condition or an `attn_mask` narrows the band."""
+        return self.where is not None or "attn_mask" in self.arguments

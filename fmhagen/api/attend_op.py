@@ -30,11 +30,15 @@ def _attend(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backward: bool = False,
+    where: str | None = None,
+    bias: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
     given = ops.received(tensors, keys)
     options = _unescaped(
-        Options(left, right, align, softcap, score, decode, num_splits, return_lse, deterministic, backward)
+        Options(
+            left, right, align, softcap, score, decode, num_splits, return_lse, deterministic, where, backward, bias
+        )
     )
     results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
     return results
@@ -54,11 +58,15 @@ def _attend_backward(
     decode: bool | None = None,
     num_splits: int | None = None,
     deterministic: bool | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    where: str | None = None,
+    bias: bool = False,
+) -> gradients.Packed:
     given = ops.received(tensors, keys)
-    options = _unescaped(Options(left, right, align, softcap, score, decode, num_splits, backward=True))
+    options = _unescaped(
+        Options(left, right, align, softcap, score, decode, num_splits, where=where, backward=True, bias=bias)
+    )
     found = gradients.launch(backward_kernel(traits_of(given, options)), given, scale, deterministic)
-    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.padded(gradients.packed(found, given), gradients.COUNT)
+    results: gradients.Packed = ops.padded(gradients.packed(found, given, bias), gradients.COUNT)
     return results
 
 
@@ -78,13 +86,15 @@ def _options(keywords: Mapping[str, Any]) -> Options:
 
 
 def _unescaped(options: Options) -> Options:
-    return options._replace(align=html.unescape(options.align), score=options.score and html.unescape(options.score))
+    score, where = (text and html.unescape(text) for text in (options.score, options.where))
+    return options._replace(align=html.unescape(options.align), score=score, where=where)
 
 
 def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
     arguments = arguments_of(given, settings := _options(options))
     inputs = {argument.key(name): argument for name, argument in arguments.items() if argument.role == "input"}
-    return Declared(inputs, [each for each in arguments.values() if each.role == "output"], settings.score)
+    outputs = [each for each in arguments.values() if each.role == "output"]
+    return Declared(inputs, outputs, (settings.score, settings.where))
 
 
 ops.add_rules(_attend, _attend_backward, _declare)

@@ -30,9 +30,13 @@ DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in 
 FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 
-def schedules_for(given: Tensors, band: Band, decode: bool | None, split: bool, adjusts_scores: bool) -> Schedules:
+def schedules_for(
+    given: Tensors, band: Band, decode: bool | None, split: bool, adjusts_scores: bool, patterned: bool = False
+) -> Schedules:
     """Those that serve a call, the best first. The rest are for other architectures, and for bundles that lack it."""
     varlen = "cu_seqlens_q" in given
+    if "indices" in given:  # such a kernel splits keys by itself
+        return (STATIC if varlen else DYNAMIC)[False]
     if decode is not None:
         return (STATIC if varlen else DYNAMIC)[bool(decode)]
     shape = given["q"].shape
@@ -45,7 +49,7 @@ def schedules_for(given: Tensors, band: Band, decode: bool | None, split: bool, 
         return PLANNED + STATIC[True]
     keys = given["k"].shape
     usual = PLANNED + DYNAMIC[False] if _plan_pays(shape, keys, band) else DYNAMIC[False] + PLANNED
-    if adjusts_scores or band[0] is not None or max(shape[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
+    if adjusts_scores or patterned or band[0] is not None or max(shape[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
         return usual
     return FOUR_TEAMS + usual if keys[-3] <= SHORT_KEYS else usual + FOUR_TEAMS
 

@@ -4,28 +4,31 @@ import contextlib
 import hashlib
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 import yaml
+from pydantic import ValidationError
 from torch import Tensor
 
 from fmhagen.api.choice import Schedules, schedules_for
-from fmhagen.codegen.check import try_plan
+from fmhagen.codegen.check import plan_document, try_plan
 from fmhagen.codegen.model.arguments import forward_arguments
 from fmhagen.codegen.model.attention import read_attention
 from fmhagen.codegen.model.hardware import ARCHITECTURES, ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
-from fmhagen.codegen.spec.errors import SpecError
+from fmhagen.codegen.spec.errors import Refusal, SpecError
 from fmhagen.codegen.spec.schema import FARTHEST, Spec
-from fmhagen.runtime.call.checks import check_dense, check_group, is_whole
+from fmhagen.runtime.call.checks import check_dense, check_group, is_whole, not_deterministic
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.interface import Argument, members_of
 
 Window = int | Sequence[int | None] | None
 
 _PAGE_ROWS = (16, 64)  # the fewest and the most that TMA takes from a page. Other pages are read row by row
+_Q_POS = re.compile(r"\bq_pos\b")
 _DTYPE_NAMES = {DTYPES[name]: name for name in ELEMENTS}
 
 
@@ -41,7 +44,9 @@ class Options(NamedTuple):
     num_splits: int | None = None
     return_lse: bool = False
     deterministic: bool | None = None
+    where: str | None = None
     backward: bool = False  # whether a gradient can be asked for
+    bias: bool = False  # whether attn_mask's can
 
 
 class Traits(NamedTuple):
@@ -54,6 +59,10 @@ class Traits(NamedTuple):
     v_is_k: bool
     band: tuple[int | None, int | None]
     align: str
+    where: str | None
+    labels: tuple[str, ...]
+    mask_dtype: torch.dtype | None
+    indices: bool
     softcap: float | None
     sink: bool
     score: str | None
@@ -64,11 +73,12 @@ class Traits(NamedTuple):
     schedules: Schedules
     lse: bool
     backward: bool
+    bias: bool
 
 
 def _schedules(given: Tensors, options: Options) -> Schedules:
-    adjusts_scores = bool(options.softcap or options.score)
-    return schedules_for(given, options[:2], options.decode, options.num_splits is not None, adjusts_scores)
+    adjusts_scores, patterned = bool(options.softcap or options.score), bool(options.where) or "attn_mask" in given
+    return schedules_for(given, options[:2], options.decode, options.num_splits is not None, adjusts_scores, patterned)
 
 
 def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
@@ -82,13 +92,17 @@ def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
 
 def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Traits:
     """Without `by_address`, for tensors that have none, V is taken to be apart from K."""
-    for name, value, kind in (("softcap", options.softcap, numbers.Real), ("score", options.score, str)):
-        if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
+    for name, kind in (("softcap", numbers.Real), ("score", str), ("where", str)):
+        if (value := getattr(options, name)) is not None and (isinstance(value, bool) or not isinstance(value, kind)):
             raise TypeError(f"{name} must be a {'string' if kind is str else 'number'}, not {type(value).__name__}")
     if options.deterministic is not None and not isinstance(options.deterministic, bool):
         raise TypeError(f"deterministic must be None, True or False, not {type(options.deterministic).__name__}")
-    if "parameters" in given:
-        check_group("parameters", given["parameters"])
+    for group in ("parameters", "labels"):
+        if group in given:
+            check_group(group, given[group])
+    if "attn_mask" in given:
+        check_dense("attn_mask", given["attn_mask"])
+    _check_together(given, options)
     try:
         q, k, v = given["q"], given["k"], given["v"]
         return Traits(
@@ -99,6 +113,10 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             v_is_k=by_address and _is_front_of(v, k),
             band=(options.left, options.right),
             align=options.align,
+            where=options.where,
+            labels=members_of("labels", given),
+            mask_dtype=given["attn_mask"].dtype if "attn_mask" in given else None,
+            indices="indices" in given,
             softcap=options.softcap or None,
             sink="sinks" in given,
             score=options.score,
@@ -109,10 +127,25 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             schedules=_schedules(given, options),
             lse=options.return_lse or options.backward,
             backward=options.backward,
+            bias=options.bias,
         )
     except (AttributeError, IndexError, KeyError, RuntimeError):
         _name_the_fault(given)
         raise
+
+
+def _check_together(given: Tensors, options: Options) -> None:
+    """In the words of a call, where a spec's refusal would speak of its keys."""
+    if "attn_mask" in given and "cu_seqlens_q" in given:
+        raise ValueError("attn_mask needs a dense batch: with cu_seqlens_q, use `where`")
+    if options.where is None and members_of("labels", given):
+        raise ValueError("labels need a `where` that reads them")
+    if "indices" not in given:
+        return
+    if options.where is not None or "attn_mask" in given:
+        raise ValueError("indices cannot be used with `where` or attn_mask: write -1 for a key that is not seen")
+    if options.deterministic and options.backward:
+        raise not_deterministic()
 
 
 def band_of(causal: bool, window: Window) -> tuple[int | None, int | None]:
@@ -139,6 +172,9 @@ def document_of(traits: Traits, arch: str) -> Document:
     features = {
         "causal": (left, right) == (None, 0),
         "window": left is not None or bool(right),
+        "where": traits.where is not None,
+        "masked": traits.mask_dtype is not None,
+        "chosen": traits.indices,
         "varlen": traits.varlen,
         "paged": traits.page_size is not None,
         "decode": "decode" in values,
@@ -153,7 +189,11 @@ def arguments_of(given: Tensors, options: Options) -> dict[str, Argument]:
     """The declarations of a call's tensors, which are the same for any mask, architecture and kernel."""
     traits = traits_of(given, options._replace(left=None, right=None, decode=False), by_address=False)
     document = document_of(traits._replace(backward=False), next(iter(ARCHITECTURES)))
-    attention = read_attention(Spec.model_validate(document.values))
+    try:
+        attention = read_attention(Spec.model_validate(document.values))
+    except (Refusal, ValidationError):
+        plan_document(document)  # to word it
+        raise
     return {
         each.name: Argument(each.role, each.dtype, each.dims, each.access, each.group)
         for each in forward_arguments(attention)
@@ -184,7 +224,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
     orders = next((each.orders for name, each in ARCHITECTURES.items() if name == arch), ("static",))
     decode, order, rows = next(each for each in traits.schedules if each.order in orders)
-    page = None if traits.page_size is None else _page_rows(traits.page_size)
+    page = None if traits.page_size is None or traits.indices else _page_rows(traits.page_size)
     values = {
         "arch": arch,
         "dtype": _DTYPE_NAMES[traits.dtype],
@@ -197,7 +237,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "operands": {"v": "k"} if traits.v_is_k else None,
         "softmax": _softmax(traits) or None,
         "schedule": None if order == "static" else {"order": order},
-        "backward": traits.backward or None,
+        "backward": ({"bias": True} if traits.bias else True) if traits.backward else None,
     }
     return _without_none(values)
 
@@ -206,10 +246,25 @@ def _mask(traits: Traits) -> object:
     if traits.align not in ("bottom_right", "top_left"):
         raise ValueError(f"align is {traits.align!r}, and must be 'bottom_right' or 'top_left'")
     left, right = traits.band
-    has_diagonal = traits.band != (None, None) or "q_pos" in str(traits.score)
+    has_diagonal = traits.band != (None, None) or "q_pos" in str(traits.score) or _Q_POS.search(traits.where or "")
     align = "top_left" if traits.align == "top_left" and has_diagonal else None
-    mask = _without_none({"left": left, "right": right, "align": align})
+    pattern = {
+        "where": traits.where,
+        "labels": sorted(traits.labels) or None,
+        "tensor": _mask_tensor(traits),
+        "indices": traits.indices or None,
+    }
+    mask = _without_none({"left": left, "right": right, "align": align, **pattern})
     return "causal" if mask == {"right": 0} else mask or None
+
+
+def _mask_tensor(traits: Traits) -> str | None:
+    names = {torch.bool: "bool", traits.dtype: _DTYPE_NAMES[traits.dtype], torch.float32: "fp32"}
+    if traits.mask_dtype is None:
+        return None
+    if traits.mask_dtype not in names:
+        raise ValueError(f"attn_mask is {traits.mask_dtype}, and must be {' or '.join(map(str, names))}")
+    return names[traits.mask_dtype]
 
 
 def _softmax(traits: Traits) -> dict[str, Any]:

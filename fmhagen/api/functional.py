@@ -30,6 +30,10 @@ def attention(
     sinks: Tensor | None = None,
     score: str | None = None,
     parameters: Mapping[str, Tensor] | None = None,
+    where: str | None = None,
+    labels: Mapping[str, Tensor] | None = None,
+    attn_mask: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     seqlens_k: Tensor | None = None,
@@ -44,6 +48,9 @@ def attention(
 
     `window=n` shows a query the keys fewer than n positions away, and `window=(left, right)` those from `left` before
     it to `right` after it. `align` says whether the last query or the first lines up with the same end of the keys.
+    `where` is a condition over q_pos, k_pos, head and the int32 `labels`, such as "doc[q_pos] == doc[k_pos]".
+    `attn_mask` is true where a key is seen, or is added to the logits. It broadcasts to (batch, heads, seq_q, seq_k).
+    `indices` lists the keys that each query sees, as (batch, seq_q, n) int32. Each of the three narrows the window.
     `decode` forces or forbids the decode kernel. The default, which chooses by the call, is the fast one.
     `num_splits` fixes how short sequences' keys are split, so that a sequence has the same bits in any batch.
     `deterministic` asks for gradients with the same bits in each run; None follows torch.use_deterministic_algorithms.
@@ -61,10 +68,12 @@ def attention(
             page_table=page_table,
             out=out,
         )
+    if labels is not None or attn_mask is not None or indices is not None:
+        given |= gather(labels=labels, attn_mask=attn_mask, indices=indices)
     # A tuple is quicker than Options.
     options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
-    if deterministic is not None:
-        options += (deterministic,)
+    if deterministic is not None or where is not None:
+        options += (deterministic, where)
     if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, options)):
         return call(given, scale)
     out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **Options(*options)._asdict())
@@ -89,7 +98,8 @@ def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **opti
     settings = Options(*band, **{name: options.pop(name) for name in Options._fields if name in options})
     given = gather(q=q, k=k, v=v, **options | {"scale": None})
     autograd.refuse_out(given)
-    traits = traits_of(given, settings._replace(backward=bool(autograd.needing_gradient(given))))
+    backward, bias = bool(autograd.needing_gradient(given)), autograd.bias_needs_gradient(given)
+    traits = traits_of(given, settings._replace(backward=backward, bias=bias))
     arch = arch or (loader.arch_of(q.device) if q.is_cuda else default_arch())
     if arch is None:
         choices = " or ".join(f"arch={name!r}" for name in ARCHITECTURES)

@@ -37,7 +37,7 @@ def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Prep
     """Check a call, and find its kernel."""
     autograd.refuse_out(given)
     if autograd.needing_gradient(given):
-        return _differentiable(given, options._replace(backward=True))
+        return _differentiable(given, options._replace(backward=True, bias=autograd.bias_needs_gradient(given)))
     traits = traits_of(given, options)
     kernel = _KERNELS.get(traits) or _load(traits, given)
     checked = kernel.recipe(given, (traits.lse, options.num_splits))

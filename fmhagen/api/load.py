@@ -15,6 +15,7 @@ from fmhagen.loading.sources import (
     Source,
     backward_beside,
     has_backward,
+    has_bias_gradient,
     module_of,
     name_of,
     origin_of,
@@ -82,11 +83,13 @@ def _load(
         serving.record(f"{beside.name}.py", beside.text)
         reload = functools.partial(restore_pair, name, source.text, folder, emulate, beside.text)
         backward, identity = functools.partial(_backward_module, target.module, beside, folder), beside.digest
+        bias = "d_attn_mask" in beside.interface.arguments
     elif isinstance(source, Document) and has_backward(source):
         backward, identity = functools.partial(_backward_of_spec, source, folder), origin_of(source).spec
+        bias = has_bias_gradient(source)
     else:
         return traceable(kernel, target.key, reload)
-    return traceable(kernel, f"{target.key}-{identity[:32]}", reload, backward)
+    return traceable(kernel, f"{target.key}-{identity[:32]}", reload, backward, bias)
 
 
 def _backward_of_spec(document: Document, bundle: str | None) -> BackwardKernel:

@@ -85,6 +85,11 @@ def has_backward(document: Document) -> bool:
     return isinstance(document.values, dict) and document.values.get("backward") not in (None, False)
 
 
+def has_bias_gradient(document: Document) -> bool:
+    section = document.values.get("backward")
+    return isinstance(section, dict) and bool(section.get("bias"))
+
+
 def name_of(path: str | Path, direction: Direction) -> str:
     return Path(path).stem + suffix_of(direction)
 

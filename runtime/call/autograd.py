@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.compiler import is_compiling
 
-from fmhagen.runtime.call import flops, gradients, route
+from fmhagen.runtime.call import flops, gradients, masks, route
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.checks import checked_scale
 from fmhagen.runtime.call.declared import joined, split
@@ -41,6 +41,10 @@ def needing_gradient(given: Tensors) -> str | None:
     return None
 
 
+def bias_needs_gradient(given: Tensors) -> bool:
+    return torch.is_grad_enabled() and getattr(given.get(masks.KEY), "requires_grad", False)
+
+
 def refuse_out(given: Tensors) -> None:
     if "out" in given and (key := needing_gradient(given)):
         raise ValueError(
@@ -49,7 +53,10 @@ def refuse_out(given: Tensors) -> None:
 
 
 def add_formula(op: Any, backward_op: Any) -> None:
-    """`op` takes the keyword `backward`, with which it returns its statistics. `backward_op` takes the others."""
+    """`op` takes the keyword `backward`, with which it returns its statistics. `backward_op` takes the others.
+
+    Both take `bias`, which says that attn_mask is to have a gradient too.
+    """
     packet = op._opoverload.overloadpacket
     _BACKWARD_OPS[packet] = backward_op._opoverload.overloadpacket
 
@@ -64,10 +71,15 @@ def invoke(op: Any, tensors: list[Tensor], keys: str, **options: Any) -> Any:
     """Call an op that has a formula, so that it keeps what the backward needs if there can be one."""
     if not torch.is_grad_enabled():
         return op(tensors, keys, **options)
-    if not is_compiling() and _is_in_func_grad() and any(map(_requires_grad_within, tensors)):
-        return _transformed(functools.partial(Step, op, split(keys), options | {"backward": True}), *tensors)
-    if any(tensor.requires_grad for tensor in tensors):
-        options["backward"] = True
+    transformed = not is_compiling() and _is_in_func_grad()
+    needs = [_requires_grad_within(tensor) if transformed else tensor.requires_grad for tensor in tensors]
+    if not any(needs):
+        return op(tensors, keys, **options)
+    options["backward"] = True
+    if dict(zip(keys.split("|"), needs, strict=True)).get(masks.KEY):
+        options["bias"] = True
+    if transformed:
+        return _transformed(functools.partial(Step, op, split(keys), options), *tensors)
     return op(tensors, keys, **options)
 
 
@@ -151,13 +163,16 @@ def _gradients(step: Step, inputs: Tensors, results: Sequence[Tensor], incoming:
     options = step.options
     if not options["backward"]:  # a graph that was traced with no gradients kept no LSE
         results = step.op(list(inputs.values()), joined(inputs), **{**options, "backward": True})
+    if masks.KEY in inputs and inputs[masks.KEY].requires_grad:  # likewise, it may not have known
+        options = {**options, "bias": True}
     given = {**inputs, **gradients.normalized(results, incoming, inputs["q"].dtype)}
     if step.kernel and route.is_quiet() and route.are_plain(given):
         return gradients.launch(step.kernel(), given, options.get("scale"), options.get("deterministic"))
     if not is_compiling():
         flops.register()
     others = {name: value for name, value in options.items() if name not in ("backward", "return_lse")}
-    return gradients.unpacked(_BACKWARD_OPS[step.op](list(given.values()), joined(given), **others), given)
+    found = _BACKWARD_OPS[step.op](list(given.values()), joined(given), **others)
+    return gradients.unpacked(found, given, options.get("bias", False))
 
 
 def _refuse_second_derivative(ctx: Any, *incoming: Tensor) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fmhagen.runtime.call import checks
+from fmhagen.runtime.call import checks, masks
 from fmhagen.runtime.call.kernel import Loaded
 from fmhagen.runtime.call.memo import Prepared
 from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
@@ -16,11 +16,14 @@ from fmhagen.runtime.call.tensors import Tensors, check_memory
 @dataclass(frozen=True, eq=False)
 class BackwardKernel(Loaded):
     def call(self, given: Tensors, scale: float | None, deterministic: bool) -> dict[str, Tensor]:
-        """The gradient of each floating-point input of the forward, by that input's key.
+        """The gradient of each floating-point input of the forward, by that input's key. A bias has one only if the
+        spec asks.
 
         `given` has those inputs, with a v even where V is K. It also has the normalized results `out` and `lse`, and
         their gradients `d_out` and, unless it is zero, `d_lse`.
         """
+        if deterministic and "indices" in self.interface.arguments:
+            raise checks.not_deterministic()
         recipe = self._recipes.recall(self.recipe, given, ())
         scale = recipe.scale if scale is None else checks.checked_scale(scale)
         check_memory(given, recipe.reaches)
@@ -33,6 +36,8 @@ class BackwardKernel(Loaded):
             inputs = with_copies(recipe.inputs(given), recipe.copies)
             mode = () if self.interface.deterministic else (int(deterministic),)
             self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count, *mode)
+        if masks.KEY in gradients:
+            gradients[masks.KEY] = masks.summed(gradients[masks.KEY], given[masks.KEY])
         return gradients
 
     def recipe(self, given: Tensors, options: tuple[()] = ()) -> Prepared[Recipe]:

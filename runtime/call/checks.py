@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fmhagen.runtime.call import masks
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
 MAX_SPLITS = 1024
+MAX_POSITIONS = 2**21  # under a condition or an attn_mask
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
@@ -25,8 +27,11 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
         _check_kind(key, tensor, DTYPES[argument.dtype], given["q"])
         if tensor.requires_grad and torch.is_grad_enabled():
             raise no_backward(interface, key)
-        _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
-    check_sizes(interface, sizes)
+        if key != masks.KEY:
+            _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
+    check_sizes(interface, sizes, sources)
+    if masks.KEY in declared:
+        sizes |= masks.sizes_of(mask_layout(given[masks.KEY], sizes))
     if interface.v_is_k and "v" in given:
         _check_v_is_k(given["k"], given["v"])
     return sizes
@@ -52,6 +57,30 @@ def no_backward(interface: Interface, key: str) -> ValueError:
     else:
         cause = "this kernel has no backward: add `backward: true` to its spec"
     return ValueError(f"{key} requires grad, and {cause}, or call it under torch.no_grad()")
+
+
+def no_bias_gradient() -> ValueError:
+    return ValueError(
+        "attn_mask requires grad, and this kernel gives it none: add `backward: {bias: true}` to its spec, "
+        "or detach the mask"
+    )
+
+
+def not_deterministic() -> RuntimeError:
+    return RuntimeError(
+        "the gradients of attention with `indices` are summed in no fixed order, and deterministic ones were asked "
+        "for, by `deterministic=True` or by torch.use_deterministic_algorithms"
+    )
+
+
+def mask_layout(mask: torch.Tensor, sizes: Sizes) -> Layout:
+    if layout := masks.layout_of(mask, sizes):
+        return layout
+    keys = "max_pages * page_size" if "pages" in sizes else "seq_k"
+    raise ValueError(
+        f"attn_mask has shape {tuple(mask.shape)}, and must broadcast to (batch, heads_q, seq_q, {keys}), "
+        f"which is {masks.scores_shape(sizes)}"
+    )
 
 
 def check_dense(name: str, tensor: object) -> None:
@@ -112,7 +141,8 @@ def _name_the_difference(declared: Mapping[str, Argument], given: Tensors, spec_
 def _check_kind(key: str, tensor: torch.Tensor, dtype: torch.dtype, q: torch.Tensor) -> None:
     check_dense(key, tensor)
     if tensor.dtype is not dtype:
-        raise ValueError(f"{key} is {tensor.dtype}, and this kernel needs {dtype}")
+        remedy = ": convert it with .int()" if (tensor.dtype, dtype) == (torch.int64, torch.int32) else ""
+        raise ValueError(f"{key} is {tensor.dtype}, and this kernel needs {dtype}{remedy}")
     if tensor.device != q.device:
         raise ValueError(f"{key} is on {tensor.device}, and q is on {q.device}")
 
@@ -140,7 +170,8 @@ def _check_shape(
     raise ValueError(f"{key} has shape {tuple(shape)}, and must be {wanted}{where}")
 
 
-def check_sizes(interface: Interface, sizes: Sizes) -> None:
+def check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str] | None = None) -> None:
+    """`sources` name the tensor that first had each dimension."""
     heads_q, heads_kv = sizes["heads_q"], sizes["heads_kv"]
     if heads_q % heads_kv if heads_kv else heads_q:
         raise ValueError(f"q has {heads_q} heads, which is no multiple of k's {heads_kv}")
@@ -150,6 +181,22 @@ def check_sizes(interface: Interface, sizes: Sizes) -> None:
             raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {interface.page}")
         if pages * page_size >= 2**31:
             raise ValueError(f"page_table has {pages} pages for a sequence, which makes 2^31 keys or more")
+    if interface.patterned:
+        _check_positions(sizes, sources or {})
+
+
+def _check_positions(sizes: Sizes, sources: Mapping[str, str]) -> None:
+    counts = {dim: sizes[dim] for dim in ("seq_q", "seq_k", "tokens_q", "tokens_k") if dim in sizes}
+    if "pages" in sizes:
+        counts["max_pages * page_size"] = positions = sizes["max_pages"] * sizes["page_size"]
+        if sizes.get("positions", positions) != positions:
+            raise ValueError(
+                f"{sources.get('positions')} has {sizes['positions']} positions, and must have max_pages * page_size, "
+                f"which is {positions}"
+            )
+    for dim, count in counts.items():
+        if count > MAX_POSITIONS:
+            raise ValueError(f"{dim} is {count}, and `where` and attn_mask allow 2^21 positions at most")
 
 
 def _check_v_is_k(k: torch.Tensor, v: torch.Tensor) -> None:

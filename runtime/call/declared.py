@@ -16,7 +16,7 @@ _HARMLESS = string.ascii_letters + string.digits + " _.,+-*/()[]'"
 class Declared(NamedTuple):
     inputs: Mapping[str, Argument]  # by key
     outputs: Sequence[Argument]  # those that the call returns
-    score: str | None
+    formulas: Sequence[str | None]  # the score and the condition
 
     def sizes(self, given: Tensors) -> Sizes:
         """A tensor of the wrong rank says nothing here: the kernel's checks name it."""

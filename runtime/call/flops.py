@@ -25,7 +25,8 @@ def register() -> None:
 def _count(declare: Declare, tensors: Sequence[Tensor], keys: str, *, out_val: Sequence[Tensor], **options: Any) -> int:
     given = by_key(tensors, keys)
     *rows, head_dim = given["q"].shape
-    seq_k = keys_a_sequence(declare(given, options).sizes(given))
+    sizes = declare(given, options).sizes(given)
+    seq_k = sizes["chosen"] if "chosen" in sizes else keys_a_sequence(sizes)
     if "d_out" in given:
         return 2 * math.prod(rows) * seq_k * (3 * head_dim + 2 * given["d_out"].shape[-1])
     return 2 * math.prod(rows) * seq_k * (head_dim + out_val[0].shape[-1])

@@ -1,22 +1,25 @@
 """What goes into a backward module and what comes out, as autograd and the backward ops hold them.
 
-An op returns a fixed number of tensors: the gradients of q, k and any v, and then those of the per-head tensors as the
-columns of one.
+An op returns a fixed number of tensors: the gradients of q, k and any v, then those of the per-head tensors as the
+columns of one, and then that of a bias if its keyword `bias` asks.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmhagen.runtime.call import checks, masks
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.declared import Declare, Declared
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.interface import Argument
 
-COUNT = 4
+COUNT = 5
+Packed = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _OPERANDS = ("q", "k", "v")
 _RESULTS = ("out", "lse", "d_out", "d_lse")
@@ -47,6 +50,9 @@ def launch(kernel: BackwardKernel, given: Tensors, scale: float | None, determin
     """Where V is K and no v is given, its gradient is added to k's."""
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic and "indices" in given and torch.is_deterministic_algorithms_warn_only_enabled():
+            warnings.warn(str(checks.not_deterministic()), stacklevel=1)
+            deterministic = False
     if "v" in given:
         return kernel.call(given, scale, deterministic)
     width = kernel.interface.head_dim_v
@@ -55,24 +61,26 @@ def launch(kernel: BackwardKernel, given: Tensors, scale: float | None, determin
     return found
 
 
-def packed(found: Tensors, given: Tensors) -> list[Tensor]:
+def packed(found: Tensors, given: Tensors, bias: bool) -> list[Tensor]:
     operands, per_head = _keys(given)
     columns = [torch.stack([found[key] for key in per_head], dim=1)] if per_head else []
-    return [*(found[key] for key in operands), *columns]
+    return [*(found[key] for key in operands), *columns, *([found[masks.KEY]] if bias else [])]
 
 
-def unpacked(results: Sequence[Tensor], given: Tensors) -> Tensors:
+def unpacked(results: Sequence[Tensor], given: Tensors, bias: bool) -> Tensors:
     operands, per_head = _keys(given)
     columns = {key: results[len(operands)].select(1, index) for index, key in enumerate(per_head)}
-    return dict(zip(operands, results, strict=False)) | columns
+    last = {masks.KEY: results[len(operands) + bool(per_head)]} if bias else {}
+    return dict(zip(operands, results, strict=False)) | columns | last
 
 
-def like(given: Tensors) -> list[Tensor]:
+def like(given: Tensors, bias: bool) -> list[Tensor]:
     """What `packed` would give, with no values."""
     inputs = {key: given[key] for keys in _keys(given) for key in keys}
-    return packed(
-        {key: t.new_empty_strided(*Layout.ordered_as(t.shape, t.stride())) for key, t in inputs.items()}, given
-    )
+    found = {key: t.new_empty_strided(*Layout.ordered_as(t.shape, t.stride())) for key, t in inputs.items()}
+    if bias:
+        found[masks.KEY] = given[masks.KEY].new_empty(given[masks.KEY].shape)
+    return packed(found, given, bias)
 
 
 def declared(declare: Declare, given: Tensors, options: Mapping[str, Any]) -> Declared:
@@ -82,12 +90,12 @@ def declared(declare: Declare, given: Tensors, options: Mapping[str, Any]) -> De
     operands, per_head = _keys(given)
     columns = [Argument("output", "fp32", ("heads_q", len(per_head)), "rows")] if per_head else []
     results = dict(zip(_RESULTS, [*forward.outputs[:2]] * 2, strict=True))
-    return Declared(
-        {**forward.inputs, **results}, [*(forward.inputs[key] for key in operands), *columns], forward.score
-    )
+    last = [forward.inputs[masks.KEY]] if options.get("bias") else []
+    outputs = [*(forward.inputs[key] for key in operands), *columns, *last]
+    return Declared({**forward.inputs, **results}, outputs, forward.formulas)
 
 
 def _keys(given: Tensors) -> tuple[list[str], list[str]]:
     """Those of the inputs that have gradients: the operands, and the per-head tensors."""
-    others = (key for key in given if key not in _OPERANDS + _RESULTS)
+    others = (key for key in given if key not in (*_OPERANDS, *_RESULTS, masks.KEY))
     return [key for key in _OPERANDS if key in given], [key for key in others if given[key].is_floating_point()]

@@ -23,12 +23,16 @@ from fmhagen.runtime.call.tensors import Tensors
 def add_rules(op: Any, backward_op: Any, declare: Declare) -> None:
     """Teaches autograd, vmap, DTensor and the flop counter an op, and the op that gives its gradients."""
     autograd.add_formula(op, backward_op)
-    backward_op.register_fake(lambda tensors, keys, **_: padded(gradients.like(by_key(tensors, keys)), gradients.COUNT))
+    backward_op.register_fake(_fake_gradients)
     op.register_vmap(functools.partial(_one_by_one, functools.partial(autograd.invoke, op._opoverload.overloadpacket)))
     backward_op.register_vmap(functools.partial(_one_by_one, backward_op))
     DECLARE[op._opoverload] = declare
     DECLARE[backward_op._opoverload] = functools.partial(gradients.declared, declare)
     flops.register()
+
+
+def _fake_gradients(tensors: Sequence[Tensor], keys: str, *, bias: bool = False, **_: Any) -> Any:
+    return padded(gradients.like(by_key(tensors, keys), bias), gradients.COUNT)
 
 
 def call_op(op: Any, given: Tensors, **options: Any) -> Sequence[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fmhagen.runtime.call import tensors
+from fmhagen.runtime.call import checks, masks, tensors
 from fmhagen.runtime.call.layout import Layout, pack
 from fmhagen.runtime.call.splits import splits_for
 from fmhagen.runtime.interface import Argument, Interface, Sizes
@@ -69,10 +69,10 @@ def recipe_for(
     keys = [interface.keys[name] for name in interface.inputs]
     reaches = tensors.reaches_of(given)
     launches = sizes["batch"] > 0 and all(given[key].numel() for key in keys if key in given) and not given["q"].is_meta
+    if interface.host_splits and launches:
+        sizes = {**sizes, "splits": int(num_splits or splits_for(interface, sizes, sm_count))}
     if interface.sizes and launches:
         sizes = interface.with_scratch(sizes, sm_count, int(num_splits or 0))
-    elif interface.decode and launches:
-        sizes = {**sizes, "splits": int(num_splits or splits_for(interface, sizes, sm_count))}
 
     layouts: list[Layout] = []
     copies: dict[int, Layout] = {}
@@ -80,6 +80,11 @@ def recipe_for(
     for index, (name, argument) in enumerate(interface.arguments.items()):
         if argument.role == "input" and keys[index] not in given:
             layouts.append(layouts[keys.index("lse")])  # for a d_lse of zeros
+        elif name == masks.KEY:
+            seen = checks.mask_layout(given[name], sizes)
+            if seen.strides[-1] != 1:
+                copies[index] = seen
+            layouts.append(Layout.contiguous(*seen.shape) if index in copies else seen)
         elif argument.role == "input":
             if not (layout := tensors.in_place(given[keys[index]], argument)):
                 copies[index] = tensors.layout_of(given[keys[index]], argument)
@@ -89,7 +94,7 @@ def recipe_for(
             layouts += [tensors.writable_layout(given[name], argument)] if launches else []
         elif launches or argument.role == "output":
             new = _contiguous(*argument.shape(sizes))
-            if source := interface.gradients.get(name):
+            if (source := interface.gradients.get(name)) and source != masks.KEY:
                 new = Layout.ordered_as(new.shape, given[source].stride())
             untouched = is_split(interface, argument) and sizes["splits"] == 1
             allocations.append(None if untouched else (*new, tensors.DTYPES[argument.dtype]))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fmhagen.runtime import arithmetic
-from fmhagen.runtime.call import checks
+from fmhagen.runtime.call import checks, masks
 from fmhagen.runtime.call.layout import MOST_DIMS, Layout, fields_of
 from fmhagen.runtime.call.memo import Shapes
 from fmhagen.runtime.call.recipe import Allocation, Recipe, is_split
@@ -36,7 +36,10 @@ class Resizer:
         self._interface, self._like, self._num_splits = interface, like, num_splits
         arguments = {interface.keys[name]: argument for name, argument in interface.arguments.items()}
         new = {key: argument for key, argument in arguments.items() if key not in declared}
-        places = _places({key: each.caller_dims for key, each in declared.items()} | {k: new[k].dims for k in new})
+        self._masked = masks.KEY in declared
+        declared = {key: argument for key, argument in declared.items() if key != masks.KEY}
+        later = {key: arguments[key].dims for key in (*[masks.KEY] * self._masked, *new)}
+        places = _places({key: each.caller_dims for key, each in declared.items()} | later)
         self._plan_checks(declared, places)
         self._plan_allocations(new)
 
@@ -77,7 +80,7 @@ class Resizer:
         dims = {dim for argument in new.values() for dim in argument.dims}
         self._constants: dict[Any, int] = {dim: dim for dim in dims if isinstance(dim, int)}
         self._constants |= {"sm_count": self._like.sm_count, "num_splits": self._num_splits}
-        self._splits = self._interface.decode and not self._interface.sizes
+        self._splits = self._interface.host_splits
         compound = [dim for dim in dims if isinstance(dim, str) and " " in dim and dim not in self._names]
         self._formulas = [
             *self._interface.formulas().items(),
@@ -92,9 +95,9 @@ class Resizer:
     def recipe(self, given: Tensors, shapes: Shapes) -> Recipe | None:
         """`given` has the keys, types, device and ranks of the checked call. Each new shape pays for each line."""
         numbers, reaches = [*_SMALL], []
-        for (key, itemsize, tma), shape in zip(self._tensors, shapes, strict=False):
+        for key, itemsize, tma in self._tensors:
             tensor = given[key]
-            address, strides = tensor.data_ptr(), tensor.stride()
+            address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
             if address <= tensor.storage_offset() * itemsize or (tma and address % TMA_ALIGNMENT):
                 return None
             numbers += shape
@@ -110,6 +113,17 @@ class Resizer:
             or not (sizes := self._sizes(self._extents(numbers)))
         ):
             return None
+
+        if self._masked:
+            mask = given[masks.KEY]
+            layout = masks.layout_of(mask, sizes)
+            if not layout or layout.strides[-1] != 1 or mask.data_ptr() <= mask.storage_offset() * mask.itemsize:
+                return None
+            sizes |= masks.sizes_of(layout)
+            numbers += layout.shape + layout.strides
+            reaches.append((masks.KEY, span_of(mask.shape, mask.stride()), mask.itemsize))
+        for name, formula in self._formulas:
+            sizes[name] = formula(sizes)
 
         allocations = self._passed.copy()
         for shape_of, dtype, packed, split in self._new:
@@ -138,8 +152,6 @@ class Resizer:
             return None
         if self._splits:
             sizes["splits"] = self._num_splits or splits_for(self._interface, sizes, self._like.sm_count)
-        for name, formula in self._formulas:
-            sizes[name] = formula(sizes)
         return sizes
 
 

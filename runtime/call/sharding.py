@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from fmhagen.runtime.call import masks
 from fmhagen.runtime.call.declared import DECLARE, Declared, by_key
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.interface import Argument, Sizes
@@ -24,6 +25,8 @@ def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: d
     tensors, keys = arguments
     given = _distributed(by_key(tensors, keys))
     mesh, declared = given["q"].device_mesh, DECLARE[op](given, options)
+    if masks.KEY in given:
+        declared = _with_mask_dims(declared, given[masks.KEY].shape)
     sizes = declared.sizes(given)
     cuts = _cuts(given, declared, sizes)
     shards = [  # torch 2.11 cannot redistribute a tensor that requires grad while gradients are off
@@ -35,7 +38,8 @@ def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: d
     results = list(op(shards, keys, **options))
     for index, local in enumerate(results):
         argument = declared.outputs[index] if index < len(declared.outputs) else None
-        shape, strides = Layout.ordered_as(argument.shape(sizes) if argument else local.shape, local.stride())
+        whole = argument.shape(sizes) if argument else local.shape
+        shape, strides = Layout.ordered_as(whole, local.stride()) if whole else ((), ())
         placements = _placements(argument, cuts, Partial() if argument else Replicate())
         results[index] = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
     return tuple(results)
@@ -47,6 +51,15 @@ def _distributed(given: Mapping[str, Any]) -> Mapping[str, DTensor]:
         if not isinstance(tensor, DTensor) or tensor.device_mesh != given[first].device_mesh:
             raise ValueError(f"{first} is a DTensor, so {key} must be one too, on the same mesh")
     return given
+
+
+def _with_mask_dims(declared: Declared, shape: Sequence[int]) -> Declared:
+    """A mask is cut with q along the dimensions that it does not broadcast."""
+    usual = declared.inputs[masks.KEY]
+    named = zip(reversed(("batch", "heads_q", "mask_rows", "mask_keys")), reversed(shape), strict=False)
+    own = usual._replace(dims=tuple("shared" if size == 1 else dim for dim, size in named)[::-1])
+    outputs = [own if each is usual else each for each in declared.outputs]
+    return declared._replace(inputs={**declared.inputs, masks.KEY: own}, outputs=outputs)
 
 
 def _cuts(given: Mapping[str, DTensor], declared: Declared, sizes: Sizes) -> list[Cut]:
@@ -71,9 +84,9 @@ def _sharded_dim(tensor: DTensor, argument: Argument, axis: int) -> int | str | 
 
 
 def _head_cut(declared: Declared, sizes: Sizes, parts: int) -> Cut:
-    """Each rank must hold whole groups. It numbers its heads from 0, so a score that reads `head` needs them all."""
+    """Each rank must hold whole groups. It numbers its heads from 0, so a formula that reads `head` needs them all."""
     heads_q, heads_kv = sizes.get("heads_q"), sizes.get("heads_kv")
-    if not heads_q or not heads_kv or re.search(r"\bhead\b", declared.score or ""):
+    if not heads_q or not heads_kv or any(re.search(r"\bhead\b", text or "") for text in declared.formulas):
         return []
     if heads_q == heads_kv or (heads_kv % parts == 0 and heads_q % heads_kv == 0):
         return ["heads_q", "heads_kv"]

@@ -27,6 +27,7 @@ class TraceableKernel(Kernel):
     normalized: bool
     reload: functools.partial[Kernel] = field(repr=False)  # in any process
     backward: Callable[[], BackwardKernel] | None = field(repr=False)  # loads it at the first call
+    has_bias_gradient: bool = False
     _calls: Memo[Call] = field(default_factory=Memo, init=False, repr=False)
 
     def call(self, given: Tensors, scale: float | None, return_lse: bool, num_splits: int | None) -> Result:
@@ -44,14 +45,17 @@ class TraceableKernel(Kernel):
         if not (self.backward and autograd.needing_gradient(given)):
             return self.recipe(given, options).then(self.bound)
         return_lse, num_splits = options
+        bias = autograd.bias_needs_gradient(given)
         with torch.no_grad():
             launch = self.recipe(given, (return_lse or self.normalized, num_splits)).then(self.bound)
+        _backward_of(self, given, bias)
         keywords = {
             "key": self.key,
             "scale": None,
             "return_lse": return_lse,
             "num_splits": num_splits,
             "backward": True,
+            "bias": bias,
         }
         kernel = None if given["q"].is_meta else self.backward
         step = autograd.Step(torch.ops.fmhagen.launch, tuple(given), keywords, kernel)
@@ -65,11 +69,17 @@ class TraceableKernel(Kernel):
 
 
 def traceable(
-    kernel: Kernel, key: str, reload: functools.partial[Kernel], backward: Callable[[], BackwardKernel] | None = None
+    kernel: Kernel,
+    key: str,
+    reload: functools.partial[Kernel],
+    backward: Callable[[], BackwardKernel] | None = None,
+    has_bias_gradient: bool = False,
 ) -> TraceableKernel:
     own = {each.name: getattr(kernel, each.name) for each in fields(Kernel) if each.init}
     normalized, once = kernel.interface.normalized, functools.cache(backward) if backward else None
-    _LOADED[key] = TraceableKernel(**own, key=key, normalized=normalized, reload=reload, backward=once)
+    _LOADED[key] = TraceableKernel(
+        **own, key=key, normalized=normalized, reload=reload, backward=once, has_bias_gradient=has_bias_gradient
+    )
     return _LOADED[key]
 
 
@@ -91,32 +101,35 @@ def _launch(
     return_lse: bool,
     num_splits: int | None,
     backward: bool = False,
+    bias: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel, given = loaded(key), ops.received(tensors, keys)
-    result = Kernel.call(kernel, given, scale, _returns_lse(kernel, given, return_lse, backward), num_splits)
+    result = Kernel.call(kernel, given, scale, _returns_lse(kernel, given, return_lse, backward, bias), num_splits)
     results: tuple[Tensor, Tensor, Tensor] = ops.padded(result, 3)
     return results
 
 
 @torch.library.custom_op("fmhagen::launch_backward", mutates_args=())
 def _launch_backward(
-    tensors: list[Tensor], keys: str, *, key: str, scale: float | None, num_splits: int | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    tensors: list[Tensor], keys: str, *, key: str, scale: float | None, num_splits: int | None, bias: bool = False
+) -> gradients.Packed:
     given = ops.received(tensors, keys)
-    found = gradients.launch(_backward_of(loaded(key), given)(), given, scale, None)
-    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.padded(gradients.packed(found, given), gradients.COUNT)
+    found = gradients.launch(_backward_of(loaded(key), given, bias)(), given, scale, None)
+    results: gradients.Packed = ops.padded(gradients.packed(found, given, bias), gradients.COUNT)
     return results
 
 
-def _backward_of(kernel: TraceableKernel, given: Tensors) -> Callable[[], BackwardKernel]:
+def _backward_of(kernel: TraceableKernel, given: Tensors, bias: bool) -> Callable[[], BackwardKernel]:
     if kernel.backward is None:
         raise checks.no_backward(kernel.interface, next((key for key in given if given[key].requires_grad), "an input"))
+    if bias and not kernel.has_bias_gradient:
+        raise checks.no_bias_gradient()
     return kernel.backward
 
 
-def _returns_lse(kernel: TraceableKernel, given: Tensors, return_lse: bool, backward: bool) -> bool:
+def _returns_lse(kernel: TraceableKernel, given: Tensors, return_lse: bool, backward: bool, bias: bool) -> bool:
     if backward:
-        _backward_of(kernel, given)
+        _backward_of(kernel, given, bias)
     return return_lse or (backward and kernel.normalized)
 
 
@@ -131,11 +144,12 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
 def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
     kernel = loaded(options["key"])
     interface = kernel.interface
-    return_lse = _returns_lse(kernel, given, options["return_lse"], options.get("backward", False))
+    backward, bias = options.get("backward", False), options.get("bias", False)
+    return_lse = _returns_lse(kernel, given, options["return_lse"], backward, bias)
     checks.check_options(interface, return_lse, None)
     names = interface.outputs if return_lse or not interface.normalized else ["out"]
     inputs = checks.declarations(interface, given, kernel.spec_keys)
-    return Declared(inputs, [interface.arguments[name] for name in names], interface.score)
+    return Declared(inputs, [interface.arguments[name] for name in names], (interface.score, interface.where))
 
 
 ops.add_rules(_launch, _launch_backward, _declare)
