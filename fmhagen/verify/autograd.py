@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fmhagen.runtime.interface import Interface
 from fmhagen.verify import reference
-from fmhagen.verify.inputs import Inputs, integers
+from fmhagen.verify.inputs import Inputs
 
 BLOCK_ELEMENTS = 2**23  # autograd keeps a dozen tensors of this size
 
@@ -18,7 +19,7 @@ BLOCK_ELEMENTS = 2**23  # autograd keeps a dozen tensors of this size
 _LEAST_SLOPE = 2.0**-12
 
 Gradients = dict[str, Tensor]
-"""By the name of the input. Those of q, k and v are shaped as in `Inputs`."""
+"""By the name of the input. Those of q, k and v are shaped as in `Inputs`. A bias has one for each score."""
 
 
 class Upstream(NamedTuple):
@@ -34,7 +35,8 @@ class _Block(NamedTuple):
     batches: slice
     rows: slice
     seen: Tensor
-    leaves: dict[str, Tensor]  # a sink has an element for each row, and a parameter one for each score
+    listings: Tensor | None
+    leaves: dict[str, Tensor]  # a sink has an element for each row, and a parameter or a bias one for each score
     scores: Tensor
     logits: Tensor
     weights: Tensor
@@ -47,7 +49,8 @@ class Terms:
     """What the gradients are sums of.
 
     `squares` has the sums of the squared terms of each vector of a gradient: first over its columns, then for the
-    largest column. `live` says which vectors of q, k and v have any terms, and `peak` is each row's largest weight.
+    largest column. A bias has one such pair. `live` says which vectors of q, k and v, and which elements of a bias,
+    have any terms. `peak` is each row's largest weight, where a key that is listed twice has two.
     """
 
     squares: dict[str, Tensor]
@@ -55,11 +58,13 @@ class Terms:
     peak: Tensor
 
     @classmethod
-    def zeros(cls, inputs: Inputs) -> Self:
-        shapes = {name: t.shape[:3] for name, t in _differentiable(inputs).items()}
-        squares = {name: inputs.q.new_zeros((*shape, 2), dtype=torch.float64) for name, shape in shapes.items()}
-        rows, keys = (inputs.q.new_zeros(shapes[name][:2], dtype=torch.bool) for name in "qk")
-        return cls(squares, {"q": rows, "k": keys, "v": keys}, inputs.q.new_zeros(shapes["q"], dtype=torch.float64))
+    def zeros(cls, inputs: Inputs, bias: bool = False) -> Self:
+        zeros, shapes = inputs.q.new_zeros, _shapes(inputs, bias)
+        vectors = {name: (1,) if name == "attn_mask" else shape[:3] for name, shape in shapes.items()}
+        squares = {name: zeros((*shape, 2), dtype=torch.float64) for name, shape in vectors.items()}
+        rows, keys = (zeros((*vectors[name], 1), dtype=torch.bool) for name in "qk")
+        scores = {"attn_mask": zeros(shapes["attn_mask"], dtype=torch.bool)} if bias else {}
+        return cls(squares, {"q": rows, "k": keys, "v": keys, **scores}, zeros(vectors["q"], dtype=torch.float64))
 
 
 def gradients(
@@ -69,12 +74,13 @@ def gradients(
     scale: float,
     dtype: torch.dtype = torch.float64,
     terms: Terms | None = None,
+    bias: bool = False,
 ) -> Gradients:
-    """With every step rounded to `dtype`. Any `terms` are filled in on the way."""
+    """With every step rounded to `dtype`. Any `terms` are filled in on the way. `bias` asks for attn_mask's."""
     wide = torch.promote_types(dtype, torch.float32)
-    found = {name: t.new_zeros(t.shape, dtype=wide) for name, t in _differentiable(inputs).items()}
+    found = {name: inputs.q.new_zeros(shape, dtype=wide) for name, shape in _shapes(inputs, bias).items()}
     with torch.enable_grad():
-        for block in _blocks(inputs, interface, scale, dtype):
+        for block in _blocks(inputs, interface, scale, dtype, bias):
             d_out, d_lse = (t if t is None else t[block.batches, block.rows].to(dtype) for t in upstream)
             assert d_out is not None
             if terms:
@@ -82,42 +88,49 @@ def gradients(
             results, seeds = ([block.out], [d_out]) if d_lse is None else ([block.out, block.lse], [d_out, d_lse])
             parts = torch.autograd.grad(results, list(block.leaves.values()), seeds, materialize_grads=True)
             for name, part in zip(block.leaves, parts, strict=True):
-                if name in inputs.others:
+                if name == "attn_mask":
+                    found[name][block.batches, :, block.rows] = part
+                elif name in inputs.others:
                     found[name] += part.sum((0, 2, 3))
                 else:
                     found[name][block.batches, block.rows if name == "q" else slice(None)] += part
-    return {name: t if name in inputs.others else t.to(dtype) for name, t in found.items()}
+    return {name: t.to(dtype) if name in (*"qkv", "attn_mask") else t for name, t in found.items()}
 
 
-def _differentiable(inputs: Inputs) -> dict[str, Tensor]:
-    return {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.others}
+def _shapes(inputs: Inputs, bias: bool) -> dict[str, tuple[int, ...]]:
+    """Of the gradients."""
+    tensors = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.others}
+    shapes = {name: tuple(t.shape) for name, t in tensors.items() if t.is_floating_point() and name != "attn_mask"}
+    batch, seq_q, heads, _ = inputs.q.shape
+    return shapes | {"attn_mask": (batch, heads, seq_q, inputs.k.shape[1])} if bias else shapes
 
 
-def _blocks(inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype) -> Iterator[_Block]:
+def _blocks(inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype, bias: bool) -> Iterator[_Block]:
     """A derivative may be NaN where the mask applies, so the leaves are cut off from such places."""
     q, k, v = inputs
     wide = torch.promote_types(dtype, torch.float32)
-    row_counts, key_counts = integers(inputs.row_counts, q.device), integers(inputs.key_counts, q.device)
+    sight = reference.Sight(inputs, interface)
     parameters = reference.parameters_of(inputs, interface)
     batch_blocks, row_blocks = reference.blocks_of(inputs, BLOCK_ELEMENTS)
     for batches in batch_blocks:
         keys, values = (reference.fresh(t[batches], dtype).requires_grad_() for t in (k, v))
         for rows in row_blocks:
-            where = reference.positions(interface.mask, rows, k.shape[1], row_counts[batches], key_counts[batches])
-            numbers = torch.arange(rows.start, rows.stop, device=q.device).unsqueeze(1)
-            exists = numbers < row_counts[batches].view(-1, 1, 1, 1)
+            where, exists = sight.of(batches, rows), sight.exists(batches, rows)
             where = where._replace(seen=where.seen & exists)
             leaves = {"q": reference.fresh(q[batches, rows], dtype).requires_grad_(), "k": keys, "v": values}
             scores = _only(reference.scores_of(leaves["q"], keys, scale), where.seen)
             leaves |= {name: t.to(wide).expand_as(scores).requires_grad_() for name, t in parameters.items()}
             cut = {name: _only(leaves[name], where.seen) for name in parameters}
+            if bias and where.bias is not None:
+                leaves["attn_mask"] = where.bias.detach().to(wide).expand_as(scores).requires_grad_()
+                where = where._replace(bias=leaves["attn_mask"])
             logits = reference.logits_of(scores, cut, inputs.first_head, interface, where)
             sinks = inputs.others.get("sinks")
             if sinks is not None:
                 leaves["sinks"] = sinks = sinks.to(wide).view(-1, 1, 1).expand(*scores.shape[:3], 1).requires_grad_()
                 sinks = _only(sinks, exists & (sinks > -math.inf))
-            out, lse, weights = reference.weighted(logits, values, sinks)
-            yield _Block(batches, rows, where.seen, leaves, scores, logits, weights * exists, out, lse)
+            out, lse, weights = reference.weighted(logits, values, sinks, where.listings)
+            yield _Block(batches, rows, where.seen, where.listings, leaves, scores, logits, weights * exists, out, lse)
 
 
 def _only(tensor: Tensor, where: Tensor) -> Tensor:
@@ -137,8 +150,13 @@ def _add_terms(terms: Terms, block: _Block, d_out: Tensor, d_lse: Tensor | None,
     weights_squared = weights.square()
     of_key = weights_squared * (d_out[..., :1] / dim * v[..., :1].mT)
     of_score = of_key + weights_squared * of_row
+    seen = block.seen.expand_as(weights)
+    if "attn_mask" in squares and of_score.numel():
+        squares["attn_mask"][0, 0] += of_score.sum()
+        squares["attn_mask"][0, 1].clamp_(min=of_score.max())
+        terms.live["attn_mask"][batches, :, rows] = seen
     if bends:
-        names = [name for name in block.leaves if name not in (*"qkv", "sinks")]
+        names = [name for name in block.leaves if name not in (*"qkv", "sinks", "attn_mask")]
         sources, ones = [block.scores, *(block.leaves[name] for name in names)], torch.ones_like(block.logits)
         slopes = torch.autograd.grad(block.logits, sources, ones, retain_graph=True, materialize_grads=True)
         by_score, *by_parameter = (slope.abs().where(block.seen, 0) + _LEAST_SLOPE for slope in slopes)
@@ -151,9 +169,10 @@ def _add_terms(terms: Terms, block: _Block, d_out: Tensor, d_lse: Tensor | None,
     squares["q"][batches, rows] = (of_score @ k).transpose(1, 2) * scale**2
     for name, by_head in [("k", of_score.mT @ q * scale**2), ("v", weights_squared.mT @ d_out)]:
         squares[name][batches] += torch.unflatten(by_head, 1, (-1, group)).sum(2).transpose(1, 2)
-    terms.live["q"][batches, rows] = block.seen[:, 0].any(2)
-    terms.live["k"][batches] |= block.seen[:, 0].any(1)
-    terms.peak[batches, rows] = block.weights.amax(3).mT
+    terms.live["q"][batches, rows, :, 0] = seen.any(3).mT
+    terms.live["k"][batches, :, :, 0] |= torch.unflatten(seen.any(2), 1, (k.shape[1] // group, group)).any(2).mT
+    each = block.weights if block.listings is None else block.weights / pad(block.listings, (0, 1)).clamp(min=1)
+    terms.peak[batches, rows] = each.amax(3).mT
 
 
 def _squares(vectors: Tensor) -> Tensor:

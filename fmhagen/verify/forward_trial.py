@@ -53,6 +53,8 @@ class ForwardTrial(Trial):
         self, inputs: Inputs, result: Sequence[torch.Tensor], label: str, scale: float | None = None
     ) -> torch.Tensor:
         expected = Expected.of(inputs, self.interface, scale)
+        if inputs.part:
+            result = _only_rows(inputs.judged, *result)
         out = result[0].clone()
         if out.shape != expected.out.shape:
             self.misses.append(f"{label}: out has shape {tuple(out.shape)}, not {tuple(expected.out.shape)}")
@@ -68,3 +70,8 @@ class ForwardTrial(Trial):
             self.check(inputs, note, arguments, **options | {"num_splits": 2})
         if arguments and "out" in arguments:
             arguments["out"].fill_(math.nan)
+
+
+def _only_rows(judged: torch.Tensor, out: torch.Tensor, *lse: torch.Tensor) -> list[torch.Tensor]:
+    """The other rows become 0, as the reference leaves them, but any NaN stays."""
+    return [out * judged.view(-1, 1, 1), *(each.where(judged | each.isnan(), 0) for each in lse)]

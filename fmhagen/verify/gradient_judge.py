@@ -1,5 +1,6 @@
 """What it means for a gradient to be right."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from fmhagen.runtime.interface import Interface
+from fmhagen.verify import judge
 from fmhagen.verify.autograd import Terms, Upstream, gradients
 from fmhagen.verify.inputs import Inputs
-from fmhagen.verify.judge import box, largest, rounding_step
+from fmhagen.verify.judge import SCORE_DIMS, VECTOR_DIMS, largest, rounding_step
 
 RELATIVE_L2 = {torch.bfloat16: 8e-3, torch.float16: 2e-3}
 CANCELS = 0.5  # a gradient below this share of its terms' root sum of squares is judged against that
 REACH = 3  # of one sum of terms with random signs, in the same unit
+FEW = 16  # scores
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Gradient:
     """The float64 gradient of one input, and how far from it a kernel may be."""
 
     values: Tensor
-    live: Tensor | None  # the rows that have any terms; the others must be exactly 0
+    live: Tensor | None  # the vectors or elements that have any terms; the others must be exactly 0
     size: float  # what the L2 error is relative to
     extent: float  # the largest element, or the largest that its terms make likely
     relative_l2: float
@@ -31,20 +34,30 @@ class Gradient:
     underflow: float  # what its type cannot hold
 
     @classmethod
-    def of(cls, values: Tensor, plain: Tensor, squares: Tensor, live: Tensor | None, dtype: torch.dtype) -> Self:
+    def of(
+        cls,
+        values: Tensor,
+        plain: Tensor,
+        squares: Tensor,
+        live: Tensor | None,
+        dtype: torch.dtype,
+        of_scores: bool = False,
+    ) -> Self:
         size, peak = float(values.norm()), largest(values)
         terms, largest_terms = math.sqrt(squares[..., 0].sum()), math.sqrt(largest(squares[..., 1]))
-        if live is None:  # a few numbers, any of which may be small by chance
+        if live is None or (of_scores and int(live.sum()) < FEW):  # a few numbers, any of which may be small by chance
             size, peak = max(size, REACH * terms), max(peak, REACH * largest_terms)
         elif size < CANCELS * terms:
             size, peak = terms, max(peak, largest_terms)
+        elif of_scores:  # the largest error is in the row with the largest terms, which may cancel
+            peak = max(peak, largest_terms)
         stored = torch.finfo(plain.dtype)
         underflow = stored.smallest_normal * stored.eps / 2
         largest_error = 3 * largest(plain - values) + rounding_step(peak, dtype)
         return cls(values, live, size, max(peak, largest_terms), RELATIVE_L2[dtype], largest_error, underflow)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
-        """With its rows, which are its second dimension, put elsewhere. New ones must be 0."""
+        """With its rows or keys put elsewhere. New ones must be 0."""
         return self if self.live is None else replace(self, values=move(self.values), live=move(self.live))
 
     def judge(self, name: str, found: Tensor) -> tuple[float, str | None]:
@@ -54,9 +67,10 @@ class Gradient:
         error = (found - self.values).abs_().sub_(self.underflow).clamp_(min=0)
         norm, worst = float(error.norm()), largest(error)
         relative = norm / self.size if self.size else (math.inf if norm else 0.0)
+        box = functools.partial(judge.box, names=SCORE_DIMS if name == "d_attn_mask" else VECTOR_DIMS)
         if not math.isfinite(norm):
             return math.inf, f"{name} is NaN or infinite {box(~found.isfinite())}"
-        if self.live is not None and (wrong := (found != 0) & ~self.live[..., None, None]).any():
+        if self.live is not None and (wrong := (found != 0) & ~self.live).any():
             return relative, f"{name} is not 0 where no query sees a key, {box(wrong)}"
         if relative > self.relative_l2:
             where = box(error > min(self.largest_error, worst / 2))
@@ -68,14 +82,14 @@ class Gradient:
 
 
 def expected_gradients(
-    inputs: Inputs, upstream: Upstream, interface: Interface, scale: float
+    inputs: Inputs, upstream: Upstream, interface: Interface, scale: float, bias: bool = False
 ) -> tuple[dict[str, Gradient], Tensor]:
     """By the name of the input, shaped as in `Inputs`. Also each row's largest weight."""
-    terms, dtype = Terms.zeros(inputs), inputs.q.dtype
-    exact = gradients(inputs, upstream, interface, scale, terms=terms)
-    plain = gradients(inputs, upstream, interface, scale, dtype)
+    terms, dtype = Terms.zeros(inputs, bias), inputs.q.dtype
+    exact = gradients(inputs, upstream, interface, scale, terms=terms, bias=bias)
+    plain = gradients(inputs, upstream, interface, scale, dtype, bias=bias)
     expected = {
-        name: Gradient.of(values, plain[name], terms.squares[name], terms.live.get(name), dtype)
+        name: Gradient.of(values, plain[name], terms.squares[name], terms.live.get(name), dtype, name == "attn_mask")
         for name, values in exact.items()
     }
     return expected, terms.peak

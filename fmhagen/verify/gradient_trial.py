@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fmhagen.verify.autograd import Upstream
 from fmhagen.verify.gradient_judge import RELATIVE_L2, Gradient, expected_gradients
 from fmhagen.verify.inputs import Arguments, Inputs, keywords, lay_out, packed, unpacked
 from fmhagen.verify.trial import Trial, View
+from fmhagen.verify.visibility import chooses_keys
 
 RESULTS = ("out", "lse", "d_out", "d_lse")
 HEADROOM = 16  # between the largest gradient and the largest number of its type
@@ -31,7 +33,12 @@ class GradientTrial(Trial):
     def __init__(self, kernel: BackwardKernel, forward: Kernel | None = None) -> None:
         super().__init__(kernel, _forward_of(kernel.interface, bool(forward and forward.interface.v_is_k)))
         self.kernel, self.forward = self._watched(kernel), forward
-        self.modes = (True,) if kernel.interface.deterministic else (False, True)  # whether it is deterministic
+        self.modes: tuple[bool, ...] = (
+            (True,) if kernel.interface.deterministic else (False, True)
+        )  # of `deterministic`
+        if chooses_keys(kernel.interface):
+            self.modes, self.repeats_bits = (False,), False
+        self._bias = "d_attn_mask" in kernel.interface.outputs
         self._layouts = 0
 
     def lay_out(self, inputs: Inputs, view: View | None = None, **options: Any) -> Arguments:
@@ -48,7 +55,10 @@ class GradientTrial(Trial):
 
     def upstream(self, inputs: Inputs) -> Upstream:
         shape = (*inputs.q.shape[:3], self.interface.head_dim_v)
-        return Upstream(self.normal(shape, inputs.q.dtype), self.normal(shape[:3], torch.float32))
+        d_out, d_lse = self.normal(shape, inputs.q.dtype), self.normal(shape[:3], torch.float32)
+        if inputs.part:
+            d_out[:, ~inputs.judged], d_lse[:, ~inputs.judged] = 0, 0
+        return Upstream(d_out, d_lse)
 
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> None:
         """`options` are ctas, scale and upstream."""
@@ -95,14 +105,19 @@ class GradientTrial(Trial):
         self.require(self.guards_hold(), f"{label}: memory around the inputs was written")
 
     def gradients(
-        self, arguments: Arguments, ctas: int | None = None, scale: float | None = None, deterministic: bool = True
+        self,
+        arguments: Arguments,
+        ctas: int | None = None,
+        scale: float | None = None,
+        deterministic: bool | None = None,
     ) -> dict[str, Tensor]:
-        """By the name of the input, with a batch dimension even if it is packed."""
+        """By the input's name, with a batch dimension even if it is packed. By default deterministic, if it can be."""
         declared = self.declared
         if "v" not in arguments:
             arguments = arguments | {"v": arguments["k"][..., : declared.head_dim_v]}
         kernel = self.kernel.limited_to(ctas) if ctas else self.kernel
-        found = kernel.call(gather(**keywords(arguments, declared)), scale, deterministic)
+        mode = self.modes[-1] if deterministic is None else deterministic
+        found = kernel.call(gather(**keywords(arguments, declared)), scale, mode)
         return {
             name.removeprefix("d_"): found[key].unsqueeze(0) if declared.arguments[name].packed else found[key]
             for name, key in declared.gradients.items()
@@ -114,7 +129,7 @@ class GradientTrial(Trial):
     def _results(self, inputs: Inputs, scale: float) -> tuple[Tensor, Tensor]:
         """The normalized output and the LSE, as a kernel lays them out."""
         if self.forward is None:
-            out, lse = reference.attention(inputs, self.interface, scale)
+            out, lse = reference.attention(replace(inputs, part=None), self.interface, scale)
             return out, lse.where(~self._is_coarse(lse), lse + lse.abs() * 2.0**-20)  # so that no weight overflows
         interface = self.forward.interface
         passed = keywords(lay_out(inputs, interface), interface)
@@ -132,7 +147,7 @@ class GradientTrial(Trial):
         From a coarse LSE only weights of 0 and 1 can be rebuilt, and only if it is the forward kernel's own. Other
         such rows get no gradient. Gradients that would overflow are scaled down, as a loss scaler does.
         """
-        expected, peak = expected_gradients(inputs, upstream, self.interface, scale)
+        expected, peak = expected_gradients(inputs, upstream, self.interface, scale, self._bias)
         dtype = inputs.q.dtype
         lse = unpacked(lse.mT, inputs.row_counts) if self.interface.varlen else lse.mT
         if self.forward:
@@ -145,7 +160,7 @@ class GradientTrial(Trial):
         factor = ~lost * 2.0 ** -math.ceil(math.log2(max(excess, 1)))
         d_out, d_lse = upstream
         upstream = Upstream((d_out * factor.unsqueeze(3)).to(dtype), None if d_lse is None else d_lse * factor)
-        return expected_gradients(inputs, upstream, self.interface, scale)[0], upstream
+        return expected_gradients(inputs, upstream, self.interface, scale, self._bias)[0], upstream
 
     def _is_coarse(self, lse: Tensor) -> Tensor:
         """Where one step of it in fp32 changes a weight by more than the limit."""
@@ -156,6 +171,8 @@ class GradientTrial(Trial):
         if self.declared.arguments[name].packed:
             return gradient.moved(lambda tensor: packed(tensor, inputs.rows if name == "q" else inputs.keys))
         spare = arguments["k"].shape[1] - inputs.k.shape[1]
+        if spare and name == "attn_mask":
+            return gradient.moved(lambda tensor: pad(tensor, (0, spare)))
         return gradient.moved(lambda tensor: with_rows(tensor, 0, spare)) if spare and name in "kv" else gradient
 
 

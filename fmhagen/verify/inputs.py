@@ -7,19 +7,30 @@ from itertools import accumulate
 from typing import Any, Self
 
 import torch
+from torch.nn.functional import pad
 
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Argument, Interface, member_of
+from fmhagen.verify.random_masks import RandomMasks
+from fmhagen.verify.visibility import labels_of
 
 Arguments = dict[str, torch.Tensor]
 """A kernel's tensors by the interface's names. Operands have four dimensions here even where they are packed."""
 
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")  # which `lay_out` makes
+STRAY_LABEL = 77_777  # past a sequence's length
+
+# As `Inputs` has them, whatever the kernel's layout. Each of a mask's first three may also be 1.
+_DIMS = {"attn_mask": ("batch", "heads_q", "seq_q", "seq_k"), "indices": ("batch", "seq_q", "chosen")}
+_LABEL_DIMS = ("batch", "seq_k")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """q, k and v are (batch, seq, heads, dim). With `rows` or `keys`, each sequence uses only that many."""
+    """q, k and v are (batch, seq, heads, dim). With `rows` or `keys`, each sequence uses only that many.
+
+    A label is (batch, seq_k), `indices` is (batch, seq_q, chosen), and `attn_mask` has four dimensions.
+    """
 
     q: torch.Tensor
     k: torch.Tensor
@@ -29,6 +40,7 @@ class Inputs:
     keys: Sequence[int] | None = None
     first_head: int = 0  # of a problem that was cut from a larger one
     dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # of the others
+    part: Sequence[slice] | None = None  # the only rows that are judged, in a long problem
 
     @classmethod
     def random(
@@ -56,9 +68,12 @@ class Inputs:
         v = k[..., : interface.head_dim_v] if interface.v_is_k else normal(keys, heads[1], interface.head_dim_v)
         own_rows = interface.varlen and len(set(rows)) > 1
         own_keys = (interface.varlen or interface.cache != "dense") and len(set(keys)) > 1
-        declared = {name: interface.arguments[name] for name in interface.inputs if name not in (*"qkv", *LENGTHS)}
-        others = {name: other(name, argument) for name, argument in declared.items()}
-        dims = {name: argument.dims for name, argument in declared.items()}
+        counts = (rows if own_rows else [q.shape[1]] * batch), (keys if own_keys else [k.shape[1]] * batch)
+        masks = RandomMasks(interface, generator, *counts, heads[0]).tensors()
+        made = (*"qkv", *LENGTHS, *masks)
+        declared = {name: interface.arguments[name] for name in interface.inputs if name not in made}
+        others = {name: other(name, argument) for name, argument in declared.items()} | masks
+        dims = {name: declared[name].dims if name in declared else _DIMS.get(name, _LABEL_DIMS) for name in others}
         return cls(q, k, v, others, rows if own_rows else None, keys if own_keys else None, dims=dims)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -69,7 +84,8 @@ class Inputs:
             return str(longest) if lengths is None else str(list(lengths)) if len(lengths) <= 6 else f"0..{longest}"
 
         (batch, seq_q, heads_q, _), (_, seq_k, heads_kv, _) = self.q.shape, self.k.shape
-        return f"batch {batch}, {show(self.rows, seq_q)} x {show(self.keys, seq_k)}, heads {heads_q}/{heads_kv}"
+        shapes = "".join(f", {name} {tuple(self.others[name].shape)}" for name in _DIMS if name in self.others)
+        return f"batch {batch}, {show(self.rows, seq_q)} x {show(self.keys, seq_k)}, heads {heads_q}/{heads_kv}{shapes}"
 
     @property
     def row_counts(self) -> Sequence[int]:
@@ -78,6 +94,17 @@ class Inputs:
     @property
     def key_counts(self) -> Sequence[int]:
         return [self.k.shape[1]] * len(self.k) if self.keys is None else self.keys
+
+    @property
+    def judged(self) -> torch.Tensor:
+        """For each row, whether it is in `part`."""
+        judged = torch.zeros(self.q.shape[1], dtype=torch.bool, device=self.q.device)
+        for rows in self.part or [slice(None)]:
+            judged[rows] = True
+        return judged
+
+    def having(self, **others: torch.Tensor) -> "Inputs":
+        return replace(self, others={**self.others, **others})
 
     def sequence(self, index: int) -> "Inputs":
         lengths = (self.row_counts[index], self.key_counts[index], self.key_counts[index])
@@ -96,22 +123,27 @@ class Inputs:
         others = dict(self.others)
         for name, dims in self.dims.items():
             for axis, dim in enumerate(dims):
-                if isinstance(dim, str) and dim in spans:
+                shared = name == "attn_mask" and dim != "seq_k" and others[name].shape[axis] == 1
+                if isinstance(dim, str) and dim in spans and not shared:
                     others[name] = others[name].narrow(axis, *spans[dim])
         return others
 
 
 def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int | None = None) -> Arguments:
-    """A cache gets `spare` more rows than it needs. All that is unused is NaN, and pages are shuffled."""
+    """A cache gets `spare` more rows than it needs. All that is unused is NaN, and pages are shuffled.
+
+    A mask shows the unused rows, so that only the length hides them.
+    """
     device = inputs.q.device
     arguments = {"q": inputs.q, **inputs.others}
     operands = {"k": inputs.k} if interface.v_is_k else {"k": inputs.k, "v": inputs.v}
+    labels = {name: inputs.others[name] for name in labels_of(interface)}
     if interface.varlen:
-        arguments["q"] = packed(inputs.q, inputs.rows)
+        arguments |= {name: packed(arguments[name], inputs.rows) for name in ("q", "indices") if name in arguments}
         arguments["cu_seqlens_q"] = integers([0, *accumulate(inputs.row_counts)], device)
     if interface.arguments["k"].packed:
         arguments["cu_seqlens_k"] = integers([0, *accumulate(inputs.key_counts)], device)
-        return arguments | {name: packed(tensor, inputs.keys) for name, tensor in operands.items()}
+        return arguments | {name: packed(tensor, inputs.keys) for name, tensor in (operands | labels).items()}
     if interface.cache == "dense":
         return arguments | operands
 
@@ -119,6 +151,9 @@ def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int
     page_size = page_size or interface.page or 1
     pages = math.ceil((inputs.k.shape[1] + spare) / page_size)
     caches = {name: _cache(tensor, inputs.key_counts, pages * page_size) for name, tensor in operands.items()}
+    arguments |= {name: _cache(t, inputs.key_counts, pages * page_size, STRAY_LABEL) for name, t in labels.items()}
+    if (mask := arguments.get("attn_mask")) is not None:
+        arguments["attn_mask"] = pad(mask, (0, pages * page_size - mask.shape[3]), value=mask.dtype == torch.bool)
     if interface.cache == "padded":
         return arguments | caches
     batch = len(inputs.k)
@@ -156,10 +191,11 @@ def integers(values: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def _cache(tensor: torch.Tensor, lengths: Sequence[int], capacity: int) -> torch.Tensor:
+def _cache(tensor: torch.Tensor, lengths: Sequence[int], capacity: int, unused: float = math.nan) -> torch.Tensor:
     cache = tensor.new_empty((len(tensor), capacity, *tensor.shape[2:]))
     cache[:, : tensor.shape[1]] = tensor
-    return cache.masked_fill_(~_used(lengths, cache)[..., None, None], math.nan)
+    used = _used(lengths, cache)
+    return cache.masked_fill_(~used.view(*used.shape, *[1] * (cache.dim() - 2)), unused)
 
 
 def _used(lengths: Sequence[int], tensor: torch.Tensor) -> torch.Tensor:

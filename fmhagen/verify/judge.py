@@ -1,7 +1,7 @@
 """What it means for a result to be right."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +15,7 @@ RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 LSE_ERROR = 1e-3
 # From about 2,000 up, 1e-3 is finer than fp32 arithmetic. Only the cases of extreme logits get there.
 LSE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+VECTOR_DIMS, SCORE_DIMS = ("batch", "row", "head", "column"), ("batch", "head", "row", "key")
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,10 @@ def rounding_step(at: float, dtype: torch.dtype) -> float:
     return math.ldexp(torch.finfo(dtype).eps, math.frexp(at)[1] - 1)
 
 
-def box(wrong: torch.Tensor) -> str:
+def box(wrong: torch.Tensor, names: Sequence[str] = VECTOR_DIMS) -> str:
     """The box around the wrong elements, whose shape often points at the tile or the warp at fault."""
     spans = []
-    for dim, name in enumerate(("head",) if wrong.dim() == 1 else ("batch", "row", "head", "column")[: wrong.dim()]):
+    for dim, name in enumerate(("head",) if wrong.dim() == 1 else names[: wrong.dim()]):
         hits = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1).nonzero()
         spans.append(f"{name} {int(hits[0])}..{int(hits[-1])}")
     return f"at {int(wrong.sum())} of {wrong.numel()} places ({', '.join(spans)})"

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 
 from fmhagen.codegen.spec import expressions
 from fmhagen.runtime.errors import KernelError
-from fmhagen.runtime.interface import Interface, Mask, member_of
+from fmhagen.runtime.interface import Interface, member_of
+from fmhagen.verify import visibility
 from fmhagen.verify.inputs import Inputs, integers, packed
+from fmhagen.verify.visibility import Positions
 
 BLOCK_ELEMENTS = 2**25
 
@@ -29,12 +30,37 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-class Positions(NamedTuple):
-    """These broadcast to (batch, 1, rows, keys)."""
+class Sight:
+    """What the rows of a problem see."""
 
-    q: torch.Tensor  # each row's diagonal key
-    k: torch.Tensor
-    seen: torch.Tensor
+    def __init__(self, inputs: Inputs, interface: Interface) -> None:
+        self._inputs, self._interface, device = inputs, interface, inputs.q.device
+        self.row_counts, self.key_counts = integers(inputs.row_counts, device), integers(inputs.key_counts, device)
+
+    def of(self, batches: slice, rows: slice) -> Positions:
+        inputs, interface, others = self._inputs, self._interface, self._inputs.others
+        key_counts = self.key_counts[batches]
+        where = visibility.positions(interface.mask, rows, inputs.k.shape[1], self.row_counts[batches], key_counts)
+        if interface.where is not None:
+            labels = {name: others[name][batches] for name in visibility.labels_of(interface)}
+            heads = inputs.first_head + torch.arange(inputs.q.shape[2], device=inputs.q.device)
+            where = visibility.under_condition(where, interface.where, labels, key_counts, heads)
+        if "attn_mask" in others:
+            mask = others["attn_mask"].expand(len(inputs.q), -1, inputs.q.shape[1], inputs.k.shape[1])
+            where = visibility.under_mask(where, mask[batches, :, rows])
+        if "indices" in others:
+            where = visibility.under_indices(where, others["indices"][batches, rows])
+        return where
+
+    def exists(self, batches: slice, rows: slice) -> torch.Tensor:
+        """Which of the rows are within their sequences, as (batch, 1, rows, 1)."""
+        numbers = torch.arange(rows.start, rows.stop, device=self.row_counts.device).unsqueeze(1)
+        return numbers < self.row_counts[batches].view(-1, 1, 1, 1)
+
+    def pairs(self, batches: slice = slice(None), rows: slice | None = None) -> torch.Tensor:
+        """Whether a row exists and sees a key, as (batch, 1 or heads, rows, keys)."""
+        rows = rows or slice(0, self._inputs.q.shape[1])
+        return self.of(batches, rows).seen & self.exists(batches, rows)
 
 
 def attention(
@@ -44,17 +70,17 @@ def attention(
     q, k, v = inputs
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=dtype)
     lse = q.new_zeros(q.shape[:3], dtype=dtype)
-    row_counts, key_counts = integers(inputs.row_counts, q.device), integers(inputs.key_counts, q.device)
+    sight = Sight(inputs, interface)
     parameters = parameters_of(inputs, interface)
     batch_blocks, row_blocks = blocks_of(inputs, BLOCK_ELEMENTS)
     for batches in batch_blocks:
         keys, values = fresh(k[batches], dtype), fresh(v[batches], dtype)
         for rows in row_blocks:
-            where = positions(interface.mask, rows, k.shape[1], row_counts[batches], key_counts[batches])
+            where = sight.of(batches, rows)
             scores = scores_of(fresh(q[batches, rows], dtype), keys, scale)
             logits = logits_of(scores, parameters, inputs.first_head, interface, where)
             sinks = inputs.others["sinks"].view(-1, 1, 1) if "sinks" in inputs.others else None
-            out[batches, rows], lse[batches, rows], _ = weighted(logits, values, sinks)
+            out[batches, rows], lse[batches, rows], _ = weighted(logits, values, sinks, where.listings)
     if interface.varlen:
         out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
     return out, lse.mT
@@ -64,25 +90,12 @@ def blocks_of(inputs: Inputs, elements: int) -> tuple[list[slice], list[slice]]:
     """Parts of the batch and of the rows, such that one of each makes about so many scores."""
     (batch, seq_q, heads, dim), seq_k = inputs.q.shape, inputs.k.shape[1]
     rows_at_once = max(1, elements // (heads * (seq_k + dim)))
-    return _blocks(batch, max(1, rows_at_once // max(1, seq_q + min(seq_k, dim)))), _blocks(seq_q, rows_at_once)
+    batch_blocks = _blocks(slice(0, batch), max(1, rows_at_once // max(1, seq_q + min(seq_k, dim))))
+    return batch_blocks, [block for rows in inputs.part or [slice(0, seq_q)] for block in _blocks(rows, rows_at_once)]
 
 
 def fresh(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def positions(mask: Mask, rows: slice, seq_k: int, row_counts: torch.Tensor, key_counts: torch.Tensor) -> Positions:
-    row_counts, key_counts = row_counts.view(-1, 1, 1, 1), key_counts.view(-1, 1, 1, 1)
-    k_pos = torch.arange(seq_k, device=key_counts.device)
-    q_pos = torch.arange(rows.start, rows.stop, device=key_counts.device).view(1, 1, -1, 1)
-    if mask.align == "bottom_right":
-        q_pos = q_pos + key_counts - row_counts
-    seen = (k_pos < key_counts).expand(-1, -1, rows.stop - rows.start, -1)
-    if mask.left is not None:
-        seen = seen & (k_pos >= q_pos - mask.left)
-    if mask.right is not None:
-        seen = seen & (k_pos <= q_pos + mask.right)
-    return Positions(q_pos, k_pos, seen)
 
 
 def parameters_of(inputs: Inputs, interface: Interface) -> dict[str, torch.Tensor]:
@@ -103,6 +116,7 @@ def logits_of(
     interface: Interface,
     where: Positions,
 ) -> torch.Tensor:
+    wide = torch.promote_types(scores.dtype, torch.float32)  # 16 bits cannot hold a position
     if interface.softcap is not None:
         scores = interface.softcap * torch.tanh(scores / interface.softcap)
     if interface.score is not None:
@@ -112,9 +126,10 @@ def logits_of(
         except expressions.ScoreError as error:
             raise KernelError(f"the module's score cannot be read: {error}") from None
         heads = first_head + torch.arange(scores.shape[1], device=scores.device).view(-1, 1, 1)
-        wide = torch.promote_types(scores.dtype, torch.float32)  # 16 bits cannot hold a position
         values = {"score": scores, "q_pos": where.q, "k_pos": where.k, "head": heads, **named}
         scores = _evaluate(expression, {name: t.to(wide) for name, t in values.items()}).to(scores.dtype)
+    if where.bias is not None:
+        scores = (scores.to(wide) + where.bias.to(wide)).to(scores.dtype)
     return scores.masked_fill(~where.seen, -math.inf)
 
 
@@ -125,15 +140,27 @@ def _evaluate(expression: expressions.Expression, values: Mapping[str, torch.Ten
 
 
 def weighted(
-    logits: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
+    logits: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, listings: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The output and the LSE, both starting (batch, rows, heads), and the weights, with the sink's after the keys'."""
     sinks = logits.new_full((), -math.inf) if sinks is None else sinks.to(logits.dtype)
     with_sink = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], dim=3)
-    weights = with_sink.softmax(3).masked_fill(with_sink.isneginf(), 0)
+    if listings is None:
+        weights, lse = with_sink.softmax(3), with_sink.logsumexp(3)
+    else:
+        weights, lse = _counted_softmax(with_sink, torch.nn.functional.pad(listings, (0, 1), value=1))
+    weights = weights.masked_fill(with_sink.isneginf(), 0)
     groups = torch.unflatten(weights[..., :-1], 1, (v.shape[2], logits.shape[1] // v.shape[2]))
-    return torch.einsum("bhgqk,bkhd->bqhgd", groups, v).flatten(2, 3), with_sink.logsumexp(3).mT, weights
+    return torch.einsum("bhgqk,bkhd->bqhgd", groups, v).flatten(2, 3), lse.mT, weights
 
 
-def _blocks(total: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+def _counted_softmax(logits: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """And the LSE. The maximum is taken off first, as a huge logit would drown the logarithm of its count."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    peak = wide.detach().amax(3, keepdim=True).nan_to_num(neginf=0)
+    shifted = wide - peak + counts.clamp(min=1).to(wide.dtype).log()
+    return shifted.softmax(3).to(logits.dtype), (shifted.logsumexp(3) + peak[..., 0]).to(logits.dtype)
+
+
+def _blocks(whole: slice, size: int) -> list[slice]:
+    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]

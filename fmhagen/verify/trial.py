@@ -14,10 +14,12 @@ from fmhagen.runtime.call.kernel import Loaded
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Interface
 from fmhagen.verify.inputs import Arguments, Inputs, lay_out
+from fmhagen.verify.random_masks import RandomMasks
 
 GUARD_BYTES = 2**16
 # All ones is a NaN in every float type, and not the NaN that arithmetic produces.
 POISON = 0xFF
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 View = Callable[[torch.Tensor], torch.Tensor]
 AnyKernel = TypeVar("AnyKernel", bound=Loaded)
@@ -33,6 +35,7 @@ class Trial(ABC):
         self.device = next(iter(kernel.sm_counts))
         self.out_dtype = DTYPES[self.interface.arguments["out"].dtype]
         self.operands = ("q", "k") if self.interface.v_is_k else ("q", "k", "v")
+        self.repeats_bits = True  # whether the same call can be asked to give the same bits
         self.misses: list[str] = []
         self.checks = 0
         self.worst_error = 0.0
@@ -51,6 +54,10 @@ class Trial(ABC):
 
     def ragged(self, rows: Sequence[int], keys: Sequence[int], heads: tuple[int, int] = (2, 2)) -> Inputs:
         return Inputs.random(self.interface, self._generator, rows, keys, heads)
+
+    def masks(self, inputs: Inputs) -> RandomMasks:
+        """Draws further labels, masks and indices for the problem."""
+        return RandomMasks(self.interface, self._generator, inputs.row_counts, inputs.key_counts, inputs.q.shape[2])
 
     def lay_out(self, inputs: Inputs, view: View | None = None, **options: Any) -> Arguments:
         """The kernel's arguments, with each operand put through `view`, which must keep its values."""
@@ -87,6 +94,14 @@ class Trial(ABC):
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> object:
         """Run the kernel and judge its results."""
 
+    def same(self, first: Sequence[torch.Tensor], again: Sequence[torch.Tensor]) -> bool:
+        """Whether two calls agree: in every bit, or where sums are made in any order, within a rounding."""
+        if self.repeats_bits:
+            return all(map(torch.equal, first, again))
+        step = torch.finfo(self.out_dtype).eps
+        pairs = [(one.double(), other.double()) for one, other in zip(first, again, strict=True)]
+        return all(bool((one - other).norm() <= step * one.norm()) for one, other in pairs)
+
     @staticmethod
     def label(inputs: Inputs, note: str, options: Mapping[str, Any]) -> str:
         settings = [f"{name} {value}" for name, value in options.items() if value is not None]
@@ -107,7 +122,7 @@ class Trial(ABC):
         """Poisons the guarded tensors again, after which all of their memory must be poison."""
         guarded, self._guarded = self._guarded, []
         for _, tensor in guarded:
-            tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).fill_(-1)
+            tensor.view(_INTEGERS[tensor.itemsize]).fill_(-1)
         return not guarded or int(torch.stack([memory.amin() for memory, _ in guarded]).amin()) == POISON
 
     def close(self) -> None:

@@ -7,8 +7,8 @@ import torch
 
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import integers
-from fmhagen.verify.reference import positions
 from fmhagen.verify.trial import Trial
+from fmhagen.verify.visibility import positions
 
 _WIDEST = 2**12  # of a side of the window that a case reaches past
 

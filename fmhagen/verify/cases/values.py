@@ -7,8 +7,8 @@ import torch
 
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.verify.forward_trial import ForwardTrial
-from fmhagen.verify.inputs import Inputs, integers
-from fmhagen.verify.reference import attention, positions
+from fmhagen.verify.inputs import Inputs
+from fmhagen.verify.reference import Sight, attention
 from fmhagen.verify.trial import Trial
 
 
@@ -34,9 +34,8 @@ def mask_edges(trial: Trial) -> Iterator[tuple[Inputs, torch.Tensor]]:
     past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
     shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
     for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
-        counts = integers([seq_q], trial.device), integers([seq_k], trial.device)
         inputs = with_sinks(trial.inputs(seq_q, seq_k, heads=(1, 1)), 0)
-        yield inputs, positions(mask, slice(0, seq_q), seq_k, *counts).seen[0, 0]
+        yield inputs, Sight(inputs, trial.interface).pairs()[0, 0]
 
 
 def negative_logits(trial: Trial) -> None:
