@@ -1,6 +1,7 @@
 """`attention` under the signature and conventions of torch.nn.functional.scaled_dot_product_attention."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from fmhagen.api.derive import Options, band_of
 from fmhagen.api.functional import attention
 from fmhagen.api.kernels import CALLS, prepare
-from fmhagen.runtime.call import autograd, checks, route, tensors
+from fmhagen.runtime.call import autograd, checks, masks, route, tensors
 from fmhagen.runtime.call.kernel import Call
 from fmhagen.runtime.call.memo import Prepared, Shapes
 from fmhagen.runtime.call.tensors import Tensors
@@ -25,25 +26,24 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's function, on (..., heads, seq, dim) tensors. A mask and dropout are errors.
+    """Torch's function, on (..., heads, seq, dim) tensors. Dropout is an error.
 
-    As in torch, `is_causal` lines the first query up with the first key.
+    As in torch, `is_causal` lines the first query up with the first key. With `attn_mask` too, both apply.
     """
-    if attn_mask is not None:
-        raise ValueError(
-            "attn_mask must be None, as fmhagen reads no mask: use is_causal, "
-            "or fmhagen.attention for windows, padding and ragged batches"
-        )
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
     q, k, v = autocast(query, key, value)
-    given = {"q": q, "k": k, "v": v}
+    given, align = {"q": q, "k": k, "v": v}, "top_left"
+    if attn_mask is not None and masks.is_causal_bias(attn_mask):
+        is_causal, align = True, _align_of(attn_mask, q, k, is_causal)
+    elif attn_mask is not None:
+        given["attn_mask"] = _autocast_mask(attn_mask)
     if scale is not None and isinstance(scale, Tensor) and not scale.is_cpu:
         scale = scale.cpu()
-    if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, (is_causal, enable_gqa))):
+    if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, (is_causal, align, enable_gqa))):
         out: Tensor = call(given, scale)
         return out
-    return _through_views(is_causal, enable_gqa, given, scale)
+    return _through_views(is_causal, align, enable_gqa, given, scale)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,28 +55,53 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
+def _autocast_mask(mask: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled("cuda") or not _is_autocast(mask):
+        return mask
+    dtype = torch.get_autocast_dtype("cuda")
+    return mask if mask.dtype is dtype else _without_repeats(mask).to(dtype).expand(mask.shape)
+
+
+def _without_repeats(mask: Tensor) -> Tensor:
+    """What to copy of an expanded mask. One that needs a gradient gets it in its whole shape."""
+    if mask.requires_grad or torch.compiler.is_compiling():
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
+def _align_of(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> str:
+    """Of one of torch's CausalBias objects."""
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+    if (sizes := (bias.seq_len_q, bias.seq_len_kv)) != (q.shape[-2], k.shape[-2]):
+        raise ValueError(f"attn_mask is a CausalBias of size {sizes}, and must be {(q.shape[-2], k.shape[-2])}")
+    return "top_left" if bias.variant.name == "UPPER_LEFT" else "bottom_right"
+
+
 def _is_autocast(tensor: object) -> bool:
     """As in torch, float64 and integers stay as they are."""
     return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
-def _prepare(given: Tensors, options: tuple[bool, bool]) -> Prepared[Call]:
+def _prepare(given: Tensors, options: tuple[bool, str, bool]) -> Prepared[Call]:
     """A tensor and its transpose have one address, so warm calls need no views.
 
     Those that broadcast do, and so does autograd.
     """
-    causal, grouped = options
+    causal, align, grouped = options
     broadcasts = _broadcasts(given["q"], given["k"], given["v"], grouped)
+    if masks.KEY in given:
+        checks.check_dense(masks.KEY, given[masks.KEY])
     reaches = tensors.reaches_of(given)  # torch's own error for a view of freed memory names no cause
 
     def with_views(given: Tensors, scale: float | None) -> Tensor:
         tensors.check_memory(given, reaches)
-        return _through_views(causal, grouped, given, scale)
+        return _through_views(causal, align, grouped, given, scale)
 
     if broadcasts or autograd.needing_gradient(given):
         return Prepared(with_views)
     tensors.check_memory(given, reaches)
-    call, resize = prepare(_views(given), Options(*band_of(causal, None), align="top_left"), heads_first=True)
+    call, resize = prepare(_views(given), Options(*band_of(causal, None), align=align), heads_first=True)
 
     def resized(given: Tensors, shapes: Shapes) -> Call | None:
         if resize is None or not _are_usual(shapes[0], shapes[1], shapes[2], grouped):
@@ -91,23 +116,27 @@ def _prepare(given: Tensors, options: tuple[bool, bool]) -> Prepared[Call]:
 
 
 def _views(given: Tensors) -> Tensors:
-    return {name: tensor.transpose(1, 2) for name, tensor in given.items()}
+    return {name: tensor if name == masks.KEY else tensor.transpose(1, 2) for name, tensor in given.items()}
 
 
-def _through_views(causal: bool, grouped: bool, given: Tensors, scale: float | None) -> Tensor:
-    query, key, value = given.values()
+def _through_views(causal: bool, align: str, grouped: bool, given: Tensors, scale: float | None) -> Tensor:
+    query, key, value, mask = given["q"], given["k"], given["v"], given.get(masks.KEY)
     if not _broadcasts(query, key, value, grouped):
-        return _heads_first(query, key, value, causal, scale)
+        return _heads_first(query, key, value, mask, causal, align, scale)
     leading = _broadcast_shape(query, key, value, grouped)
     q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
     if k.shape[1] != v.shape[1]:
         k, v = _with_common_heads(q.shape[1], k, v)
-    return _heads_first(q, k, v, causal, scale).reshape(*leading, query.shape[-2], value.shape[-1])
+    if mask is not None:
+        mask = _with_one_batch(mask, (*leading, query.shape[-2], key.shape[-2]))
+    return _heads_first(q, k, v, mask, causal, align, scale).reshape(*leading, query.shape[-2], value.shape[-1])
 
 
-def _heads_first(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+def _heads_first(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, align: str, scale: float | None
+) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out: Tensor = attention(q, k, v, causal=causal, align="top_left", scale=scale)
+    out: Tensor = attention(q, k, v, causal=causal, align=align, scale=scale, attn_mask=mask)
     return out.transpose(1, 2)
 
 
@@ -140,6 +169,19 @@ def _with_four_dims(tensor: Tensor, leading: tuple[int, ...], grouped: bool) -> 
     heads = tensor.shape[-3] if grouped else math.prod(leading[-1:])
     inner = (heads, *tensor.shape[-2:])
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _with_one_batch(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """With four dimensions at most, as `_with_four_dims` has folded the batch."""
+    checks.check_dense(masks.KEY, mask)
+    extents = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(size != 1 and size != whole for size, whole in extents):
+        raise ValueError(f"attn_mask has shape {tuple(mask.shape)}, and must broadcast to {scores}")
+    if len(scores) <= 4 or mask.dim() <= 3:
+        return mask
+    mask = _without_repeats(mask)
+    batch = mask.shape[:-3] if math.prod(mask.shape[:-3]) == 1 else scores[:-3]
+    return mask.expand(*batch, *mask.shape[-3:]).flatten(0, -4)
 
 
 def _with_common_heads(heads_q: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,11 @@ def sizes_of(layout: Layout) -> dict[str, int]:
     return dict(zip(DIMS, layout.shape, strict=False), positions=layout.shape[3])
 
 
+def is_causal_bias(mask: object) -> bool:
+    """torch.nn.attention.bias.CausalBias only stands for a mask: its memory holds anything."""
+    return type(mask).__name__ == "CausalBias"
+
+
 def summed(gradient: Tensor, mask: Tensor) -> Tensor:
     """The mask's gradient, from that of every score."""
     return gradient.sum_to_size((1,) * (4 - mask.dim()) + tuple(mask.shape)).view(mask.shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fmhagen.runtime.call import autograd, flops, gradients
+from fmhagen.runtime.call import autograd, flops, gradients, masks
 from fmhagen.runtime.call.checks import check_dense
 from fmhagen.runtime.call.declared import DECLARE, Declare, by_key, joined, keywords
 from fmhagen.runtime.call.kernel import Result
@@ -41,6 +41,8 @@ def call_op(op: Any, given: Tensors, **options: Any) -> Sequence[Tensor]:
         check_dense(key, given.get(key))
         if hasattr(given[key], "placements"):
             import fmhagen.runtime.call.sharding  # noqa: F401  (it imports DTensor, which takes a second)
+    if masks.KEY in given and masks.is_causal_bias(given[masks.KEY]):
+        raise TypeError("attn_mask is a CausalBias, which holds no values: ask for a causal mask instead")
     refuse_tangents(given)
     autograd.refuse_out(given)
     if not torch.compiler.is_compiling():

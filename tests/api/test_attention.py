@@ -335,7 +335,7 @@ def test_sdpa_follows_autocast(device):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"attn_mask": torch.full((9, 9), -math.inf)}, "fmhagen reads no mask"),
+        ({"attn_mask": torch.full((9, 8), -math.inf)}, "must broadcast to"),
         ({"dropout_p": 0.1}, "fmhagen has no dropout"),
         ({"query": random(1, 4, 9, 64)}, "pass enable_gqa=True"),
         ({"query": random(1, 3, 9, 64), "enable_gqa": True}, "3 heads, which is no multiple of k's 2"),

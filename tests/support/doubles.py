@@ -13,7 +13,7 @@ import torch
 import fmhagen
 from fmhagen.api.kernels import forget_kernels
 from fmhagen.runtime import loader
-from tests.support.fakes import TorchAttention, TorchBackward
+from tests.support.fake_masks import MaskedAttention, MaskedBackward
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -39,7 +39,7 @@ def kernels_on_the_cpu():
     def load_target(target, bundle=None, spec=""):
         targets.append(target)
         interface = target.module.interface
-        fake = TorchAttention if interface.direction == "forward" else TorchBackward
+        fake = MaskedAttention if interface.direction == "forward" else MaskedBackward
 
         def launch(*arguments):
             fake(**interface.model_dump()).launch(*arguments)  # one each, so that threads share nothing
