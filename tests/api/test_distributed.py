@@ -108,6 +108,24 @@ def differentiated(mesh, device, spec):
             assert (ours.full_tensor() - exact).norm() < 8e-3 * exact.norm()
 
 
+def masked(mesh, device, spec):
+    """A bias is cut where it does not broadcast, and its gradient is a sum where it does."""
+
+    def gradient(q, k, v, bias):
+        with torch.enable_grad():
+            out = fmhagen.attention(q, k, v, attn_mask=bias.requires_grad_())
+            return torch.autograd.grad(out.float().square().sum(), bias)[0]
+
+    whole = list(random(3, 2, 20, 4, 128))
+    for dim, shape, expected in [(0, (2, 1, 20, 20), Shard(0)), (2, (4, 1, 20), Shard(0)), (0, (4, 20, 20), Partial())]:
+        placed, bias = [spread(tensor, mesh, Shard(dim)) for tensor in whole], torch.randn(shape)
+        found, exact = gradient(*placed, spread(bias, mesh, Replicate())), gradient(*whole, bias)
+        assert found.placements == (expected,) and (found.full_tensor() - exact).norm() < 1e-5 * exact.norm()
+    placed = [spread(tensor, mesh, Shard(2)) for tensor in whole]
+    for where, expected in [("k_pos < 9", Shard(2)), ("k_pos < head", Replicate())]:
+        assert_is(fmhagen.attention(*placed, where=where), fmhagen.attention(*whole, where=where), expected)
+
+
 def after_a_collective(mesh, device, spec):
     q, k, v = (random(1, 2, 70, 128, device=device) for _ in "qkv")
     expected = sdpa(q * 2, k, v)
@@ -124,7 +142,8 @@ def on_a_rank(rank, folder, device, spec):
     with torch.no_grad(), kernels_on_the_cpu() if on_cpu else contextlib.nullcontext():
         mesh = init_device_mesh(device.type, (2,))
         checks = [by_batch_or_head, with_further_tensors, with_one_kv_head_and_a_loaded_kernel, compiled]
-        for check in [*checks, after_a_collective, *[gathered, differentiated] * on_cpu]:  # gloo cannot gather on a GPU
+        gathering = [gathered, differentiated, masked] * on_cpu  # gloo cannot gather on a GPU
+        for check in [*checks, after_a_collective, *gathering]:
             check(mesh, device, spec)
     dist.destroy_process_group()
 

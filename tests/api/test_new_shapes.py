@@ -13,6 +13,7 @@ from fmhagen.integrations import sdpa
 from fmhagen.runtime import loader
 from fmhagen.runtime.call import checks, memo
 from fmhagen.runtime.call.kernel import Kernel
+from fmhagen.runtime.call.layout import PACKED
 from fmhagen.runtime.interface import Interface
 
 pytest_plugins = ["tests.support.doubles"]
@@ -78,6 +79,14 @@ def good_call(rng, form):
         call |= {name: view(rng, *shape, dtype=torch.int32) for name, shape in lengths.get(word, {}).items()}
     if "sinks" in form:
         call |= {"sinks": view(rng, heads_q, dtype=torch.float32), "return_lse": True, "num_splits": 2}
+    positions = call["page_table"].shape[1] * keys[1] if "paged" in form else seq_k
+    if "masked" in form:
+        whole = (batch, heads_q, seq_q, positions)
+        mask = view(rng, *(rng.choice([1, size]) for size in whole[:3]), positions, dtype=torch.bool)
+        call |= {"attn_mask": rng.choice([mask, mask.expand(whole)]), "where": "doc[k_pos]"}
+        call["labels"] = {"doc": view(rng, batch, positions + (rng.random() < 0.05), dtype=torch.int32)}
+    if "chosen" in form:
+        call["indices"] = view(rng, *rows, rng.choice([5, 2000]), dtype=torch.int32)
     if "shared" in form and rng.random() < 0.7:
         call["v"] = call["k"][...]
     if "out" in form:
@@ -177,12 +186,30 @@ def forgetting(function):
 
 @pytest.mark.usefixtures("_never_warm")
 @pytest.mark.parametrize(
-    "form", ["dense out", "dense shared", "padded sinks", "ragged packed training", "ragged paged out", "paged"]
+    "form",
+    ["dense out", "dense shared", "padded sinks", "ragged packed training", "ragged paged out", "paged"],
 )
 def test_attention_agrees_with_its_full_checks(form, launches, full_checks):
     rng = random.Random(form)
     calls = (any_call(rng, form) for _ in range(300))
     assert_agree(fmhagen.attention, forgetting(fmhagen.attention), calls, launches, full_checks)
+
+
+@pytest.mark.usefixtures("_never_warm")
+@pytest.mark.parametrize("launches", ["own scratch"], indirect=True)
+@pytest.mark.parametrize("form", ["dense masked", "paged masked", "ragged paged chosen"])
+def test_masks_agree_with_their_full_checks(form, launches, full_checks):
+    rng = random.Random(form)
+    calls = (any_call(rng, form) for _ in range(300))
+    assert_agree(fmhagen.attention, forgetting(fmhagen.attention), calls, launches, full_checks)
+
+
+def test_an_expanded_mask_is_read_in_place_and_once(launches):
+    q, k, v = torch.empty(3, 2, 9, 2, 64, dtype=torch.bfloat16)
+    mask = torch.ones(9, dtype=torch.bool).expand(2, 2, 9, 9)
+    fmhagen.attention(q, k, v, attn_mask=mask)
+    _, layouts, *tensors = launches[0]
+    assert tensors[3] is mask and list(PACKED.iter_unpack(layouts))[3] == (4, 1, 1, 1, 9, 0, 0, 0, 1)
 
 
 @pytest.mark.usefixtures("_never_warm")
