@@ -13,7 +13,7 @@ from ..families.hopper.rules import JOB_WORDS
 from ..model.program import Program
 from ..report.explain import describe
 from ..spec import expressions
-from . import words
+from . import conditions, words
 from .layout import lay_out
 from .link import link
 
@@ -38,8 +38,12 @@ def render(program: Program) -> str:
         "tile_rows": "CLUSTER * TILE_Q" if plan.cluster > 1 else "TILE_Q",
         "mask": words.mask(a),
         "among_seen": f".among(*self.{words.seen_keys(a)})" if a.has_unseen_keys else "",
+        "first_key": functools.partial(words.first_key, a),
+        "where_fields": functools.partial(conditions.fields, a),
+        "pattern": words.pattern(a, program.arguments),
         "scaling": words.scaling(a, program.arguments),
         "late_scale": words.late_scale(a),
+        "inverse_late": words.inverse_late(a),
     }
     return link(lay_out(_environment().get_template(f"{program.family}/module.py.j2").render(context)))
 
@@ -68,4 +72,6 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
     environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
     environment.filters.update(slope_code=words.slope_code, with_maps=words.with_maps)
+    environment.filters.update(pair_code=conditions.pair_code, bounds_code=conditions.bounds_code)
+    environment.filters.update(wrapped_text=conditions.wrapped_text)
     return environment

@@ -64,6 +64,10 @@ def q_loader(plan: Plan, rows: object, name: str = "q", tensor: str = "mQ") -> V
 
 def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
     """`page_rows` must divide `rows`."""
+    if plan.attention.mask.indices and plan.attention.page:
+        return Variable(name, "ChosenPageGatherer", f"ChosenPageGatherer(key_gatherer({tensor}, mPageTable), mIndices)")
+    if plan.attention.mask.indices:
+        return Variable(name, "ChosenGatherer", f"ChosenGatherer({tensor}, mIndices)")
     if plan.attention.page == 1:
         return Variable(name, "KeyGatherer", f"key_gatherer({tensor}, mPageTable)")
     if plan.attention.page:
@@ -107,7 +111,8 @@ def division(plan: Plan) -> Division:
     starts = [*["q_start"] * a.varlen, *["k_start"] * a.packed_keys]
     longest = ["seqlen_q", "seqlen_k", *["Int32(0)"] * len(starts)]
     own = ["seqlen_q" if a.varlen else "self.seq.seqlen_q", "seqlen_k", *starts]
-    rows_per_token = "group" if a.planned else "(group + 7) & ~7"
+    padded_group = "parts_of(group, TILE_Q) * TILE_Q" if a.mask.indices else "(group + 7) & ~7"
+    rows_per_token = "group" if a.planned else padded_group
     return Division(
         order=_order(plan),
         head=head,
@@ -124,7 +129,17 @@ def tile_fields(plan: Plan) -> list[str]:
     always = ["first_row", "head", "kv_head", "batch", "last_kv", "steps"]
     a = plan.attention
     others = {"split": a.decode, "partial": a.planned, "v_slice": plan.v_slices > 1, "teams": plan.deals_teams}
-    return [*always, *(name for name, present in others.items() if present)]
+    return [*always, *(name for name, present in (others | {"listed": a.listed}).items() if present)]
+
+
+def first_key(a: Attention, step: str = "step") -> str:
+    return f"work.first_key(tile, {step})" if a.listed else f"tile.first_key({step})"
+
+
+def pattern(a: Attention, arguments: Iterable[Argument]) -> str:
+    """How the host makes it."""
+    names = ", ".join(_names(arguments, "pattern"))
+    return f"Pattern({names.replace('mAttnMask', 'as_bytes(mAttnMask)') if a.mask.tensor == 'bool' else names})"
 
 
 def mask(a: Attention) -> str:
@@ -149,6 +164,13 @@ def late_scale(a: Attention) -> str:
     if a.score is not None:
         return "1.0"
     return "scale.late" if a.softcap is None else "SOFTCAP * LOG2_E"
+
+
+def inverse_late(a: Attention) -> str:
+    """What a bias in base 2 is multiplied by, so that it can be added before that FMA."""
+    if a.score is not None:
+        return "1.0"
+    return "cute.arch.rcp_approx(scale.late)" if a.softcap is None else "LN_2 / SOFTCAP"
 
 
 def declaration(argument: Argument) -> str:

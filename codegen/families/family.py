@@ -8,6 +8,7 @@ from ..model.attention import Attention
 from ..model.plan import Kernel, Plan
 from ..spec.errors import Key
 from ..spec.schema import Spec
+from .pattern import listing_kernels
 
 Knobs = Mapping[Key, tuple[object, ...]]
 
@@ -24,12 +25,14 @@ class Family:
 
 
 def with_helpers(plan: Plan) -> tuple[Kernel, ...]:
-    """A forward kernel, after those that prepare its order and before the one that merges its splits."""
+    """A forward kernel, after those that list its tiles and prepare its order, and before the one that merges its splits."""
     a = plan.attention
+    listing = listing_kernels(plan, plan.cluster * plan.tile_q, plan.tile_kv, by_group=a.splits_keys)
     if a.planned:
-        return _planning(plan), plan, Kernel(name="merge")
+        return *listing, _planning(plan), plan, Kernel(name="merge")
     tickets = Argument("tickets", "scratch", "int32", (4,), "whole")
     return (
+        *listing,
         *[Kernel(name="sort_sequences")] * a.varlen,
         *[Kernel(name="reset_tickets", scratch=(tickets,))] * (a.order == "dynamic"),
         plan,

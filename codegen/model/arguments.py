@@ -97,5 +97,5 @@ def backward_arguments(a: Attention) -> tuple[Argument, ...]:
             for each in inputs
             if each.dtype != "int32" and each.name != "attn_mask"
         ),
-        *[Argument("d_attn_mask", "output", str(a.mask.tensor), every_score, "rows")] * a.bias_gradient,
+        *[Argument("d_attn_mask", "output", str(a.mask.tensor), every_score, "whole")] * a.bias_gradient,
     )

@@ -64,6 +64,11 @@ class Attention:
         return self.where is not None or self.mask.tensor is not None
 
     @property
+    def looks_up(self) -> bool:
+        """Whether a step must read memory to know which of its keys are seen."""
+        return self.listed or self.mask.indices
+
+    @property
     def where_leaves(self) -> tuple[str | conditions.Label, ...]:
         return tuple(dict.fromkeys(conditions.leaves(self.where))) if self.where else ()
 

@@ -71,7 +71,12 @@ class Plan(Kernel):
     @property
     def gathers(self) -> bool:
         """Whether some tiles arrive by cp.async."""
-        return self.attention.page == 1
+        return self.attention.page == 1 or self.attention.mask.indices
+
+    @property
+    def stages_bias(self) -> bool:
+        """Whether a bias comes through SMEM, a step ahead, and not straight into registers."""
+        return False
 
     @property
     def hardware_tanh(self) -> bool:

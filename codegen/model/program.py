@@ -26,7 +26,7 @@ class Program:
 
     @property
     def sizes(self) -> tuple[tuple[str, str], ...]:
-        return tuple(size for kernel in self.kernels for size in kernel.sizes)
+        return tuple(dict.fromkeys(size for kernel in self.kernels for size in kernel.sizes))
 
     @property
     def main(self) -> Plan:

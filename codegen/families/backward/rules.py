@@ -10,6 +10,7 @@ from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Kernel
 from ...model.warps import Channel, barrier_requests
 from ..hopper.rules import HopperPlan
+from ..pattern import listing_kernels, visitors_kernel
 
 TEAMS = 2
 TEAM_WARPS = TEAMS * WARPGROUP_WARPS
@@ -37,7 +38,18 @@ class BackwardPlan(HopperPlan):
 
 
 def fuses(attention: Attention) -> bool:
-    return max(attention.head_dim_qk, attention.head_dim_v) <= FUSED_HEAD_DIM
+    return not why_stored(attention)
+
+
+def why_stored(attention: Attention) -> str:
+    """What the fused family has no registers or SMEM for, if anything."""
+    causes = {
+        f"above head_dim {FUSED_HEAD_DIM}": max(attention.head_dim_qk, attention.head_dim_v) > FUSED_HEAD_DIM,
+        "with a bias's gradient": attention.bias_gradient,
+        "with a bias in fp32": attention.mask.tensor == "fp32",
+        "with a bias and a softcap or a score": attention.biased and attention.adjusts_scores,
+    }
+    return next((cause for cause, holds in causes.items() if holds), "")
 
 
 def scratch(name: str, dtype: str, *dims: str | int) -> Argument:
@@ -70,6 +82,8 @@ def with_small_kernels(plan: BackwardPlan, share_rows: str) -> tuple[Kernel, ...
     )
     return (
         *[Kernel(name="list_sequences", scratch=(scratch("starts", "int32", "batch + 1", 5),))] * a.varlen,
+        *listing_kernels(plan, plan.tile_q, KEY_TILE, by_group=True),
+        *[visitors_kernel(plan, KEY_TILE, notes_longest=not fuses(a))] * a.listed,
         Kernel(name="prepare_rows", scratch=prepared),
         plan,
         *[Kernel(name="sum_heads")] * bool(a.sink or a.parameters),

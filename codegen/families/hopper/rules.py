@@ -33,7 +33,7 @@ class HopperPlan(Plan):
 class ForwardPlan(HopperPlan):
     @property
     def gathers(self) -> bool:
-        return self.attention.ragged_keys or self.attention.planned
+        return self.attention.ragged_keys or self.attention.planned or self.attention.mask.indices
 
     @property
     def hardware_tanh(self) -> bool:

@@ -12,6 +12,7 @@ from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..hopper.rules import TEAM_ROWS, ForwardPlan, board_request, cluster_size, dealing_channels, refuse_blackwell_keys
+from ..pattern import MASK_KEYS
 
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
@@ -74,6 +75,10 @@ class Sm90Plan(ForwardPlan):
         return "o" in self.smem
 
     @property
+    def stages_bias(self) -> bool:
+        return "bias" in self.smem
+
+    @property
     def prefetches_q(self) -> bool:
         return not (self.gathers or self.attention.decode) and self.channel("q").stages == self.teams
 
@@ -87,7 +92,8 @@ class Sm90Plan(ForwardPlan):
 
     @property
     def tiles_end_aligned(self) -> bool:
-        return self.attention.triangular and not self.attention.varlen and self.teams * self.cluster > 1
+        a = self.attention
+        return a.triangular and not (a.varlen or a.listed) and self.teams * self.cluster > 1
 
     @property
     def idle_steps(self) -> int:
@@ -118,9 +124,10 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
         rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     usual = [96, 128, 64] if attention.head_dim_v <= TINY_HEAD_DIM and not attention.decode else [128, 96, 64]
+    usual = [keys for keys in usual if not attention.biased or _stages_bias(attention, keys)] or usual
     keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else usual
     keys += [48] * (spec.tiler.q == 4 * TEAM_ROWS and not spec.tiler.kv)
-    step = max(attention.page or 1, attention.element.mma_depth)
+    step = max(attention.page or 1, attention.element.mma_depth, MASK_KEYS * attention.looks_up)
     if max(keys) % step or max(keys) > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
@@ -131,7 +138,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
 
 def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
     """A ragged batch has many short tiles, and four teams work on the most at once. With a mask they would spill."""
-    plain = not (attention.adjusts_scores or attention.masked or spec.operands.q)
+    plain = not (attention.adjusts_scores or attention.masked or attention.listed or spec.operands.q)
     small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
     return attention.planned and attention.packed_keys and plain and small
 
@@ -142,6 +149,7 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
     A P in SMEM only passes through registers. It too gets room to do so all at once, where there is some.
     """
     busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
+    busy = busy or attention.looks_up
     roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
     holds_p = shapes[0].p_source == "rmem"
     for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
@@ -204,9 +212,13 @@ def _roles(shape: Shape) -> tuple[Role, Role]:
     return load, Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, shape.registers, job)
 
 
+def _stages_bias(attention: Attention, tile_kv: int) -> bool:
+    return attention.mask.tensor == attention.dtype and tile_kv % attention.element.swizzle_columns == 0
+
+
 def _v_has_warp(attention: Attention, stages: int) -> bool:
     """Pages and the ends of sequences are too much work for one warp. Two must keep to slots of their own."""
-    return attention.ragged_keys and not attention.v_is_k and stages % 2 == 0
+    return (attention.ragged_keys or attention.mask.indices) and not attention.v_is_k and stages % 2 == 0
 
 
 def _channels(
@@ -228,6 +240,8 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...],
         tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
     if staged:
         tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
+    if _stages_bias(attention, shape.tile_kv):
+        tiles["bias"] = TEAM_ROWS * shape.tile_kv, shape.teams
     tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
     width = attention.element.bytes
     return [

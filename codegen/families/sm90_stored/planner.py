@@ -45,13 +45,14 @@ class StoredPlan(BackwardPlan):
 
 
 def plan_stored(spec: Spec, attention: Attention) -> StoredPlan:
-    asked, where = spec.backward or Backward(), "above head_dim 128"
+    asked, where = spec.backward or Backward(), rules.why_stored(attention)
     if asked.deterministic is False:
         message = f"`backward.deterministic: false` has no effect: {where} the backward always is"
         raise Refusal(("backward", "deterministic"), message, fixes=[Fix(("backward",), {"deterministic": None})])
     choose(("backward", "tiler", "q"), asked.tiler.q, [STRIP_ROWS], where)
     # A score's derivative needs S and dP in registers together.
     keys, cause = ([128], "with a softcap or a score") if attention.adjusts_scores else ([256, 128], where)
+    keys, cause = ([KEY_TILE], "with `mask.where` or `mask.tensor`") if attention.listed else (keys, cause)
     tile_kv = choose(("backward", "tiler", "kv"), asked.tiler.kv, keys, cause)[0]
     fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, tile_kv, n).fits]
     stages = choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]

@@ -35,6 +35,10 @@ class Sm90WidePlan(ForwardPlan):
         return self.padded_qk
 
     @property
+    def k_warps(self) -> int:
+        return _k_warps(self.attention)
+
+    @property
     def holds_p_back(self) -> bool:
         """Where V is K, a held P keeps its K tile a step longer, which two slots cannot spare."""
         return not self.attention.v_is_k or self.channel("k").stages > 2
@@ -67,6 +71,13 @@ def _padded_qk(attention: Attention) -> int:
     return MLA_QK if attention.head_dim_qk > PADDED_V else PADDED_V
 
 
+def _k_warps(attention: Attention) -> int:
+    """One warp cannot gather as fast as the GEMMs go, so the free ones share out the blocks of a tile's columns."""
+    if not (attention.mask.indices and attention.v_is_k):
+        return 1
+    return 3 if _padded_qk(attention) == MLA_QK else 2
+
+
 def _check_fixed_choices(spec: Spec, attention: Attention) -> None:
     if attention.head_dim_qk > MLA_QK or attention.head_dim_v > PADDED_V:
         raise Refusal(("head_dim",), "sm_90a goes up to head_dim 512, and to {qk: 576, v: 512} where V is K")
@@ -84,9 +95,9 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
     """`stages` counts whole tiles. Where V is not K, that is as many halves of K and as many of V."""
     p = Channel("p", P_STAGES, Party(SCORE, "thread"), Party(OUTPUT, "warp"))
     tma, output = Party(LOAD, "role"), Party(OUTPUT, "warp", ctas=cluster)
-    dealing = dealing_channels(attention, (LOAD, SCORE, OUTPUT), 1 if attention.v_is_k else 2, cluster)
+    dealing = dealing_channels(attention, (LOAD, SCORE, OUTPUT), _k_warps(attention) + (not attention.v_is_k), cluster)
     if attention.v_is_k:
-        return *dealing, p, Channel("k", stages, tma, output)
+        return *dealing, p, Channel("k", stages, Party(LOAD, "role", times=_k_warps(attention)), output)
     k = Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster))
     return *dealing, p, k, Channel("v", stages, tma, output)
 
