@@ -28,7 +28,7 @@ def _sections(plan: Plan) -> list[str]:
     return [
         _table("Choices", [["tile", f"{plan.tile_q} queries x {plan.tile_kv} keys"], *choices]),
         _roles(plan),
-        _channels(plan),
+        *([_channels(plan)] if plan.channels else []),
         *(_memory(plan, layout) for layout in plan.memories.values()),
     ]
 
@@ -127,7 +127,8 @@ def _mask(attention: Attention) -> str:
 
 
 def _backward_choices(plan: BackwardPlan) -> list[list[str]]:
-    return [["deterministic", "always" if plan.deterministic else "when a call asks"]]
+    otherwise = "never" if plan.attention.mask.indices else "when a call asks"
+    return [["deterministic", "always" if plan.deterministic else otherwise]]
 
 
 def _forward_choices(plan: Plan) -> list[list[str]]:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..families.backward.rules import BackwardPlan
+from ..families.backward.rules import TEAMS, BackwardPlan
 from ..families.hopper.rules import TEAM_ROWS
 from ..families.sm90_fused.planner import FusedPlan
+from ..families.sm90_scatter.planner import ScatterPlan
 from ..families.sm90_stored.planner import StoredPlan
 
 
@@ -41,6 +42,14 @@ def products(plan: BackwardPlan) -> tuple[Product, ...]:
             Product("dV", key_blocks, a.head_dim_v, plan.tile_q, "rmem"),
             Product("dK", key_blocks, a.head_dim_qk, plan.tile_q, "rmem"),
             Product("dQ", row_blocks * plan.padded_qk // TEAM_ROWS, TEAM_ROWS, plan.tile_kv),
+        )
+    if isinstance(plan, ScatterPlan):
+        return (
+            Product("S", TEAMS, plan.tile_kv // TEAMS, a.depth_qk),
+            Product("dP", TEAMS, plan.tile_kv // TEAMS, plan.depth_v),
+            Product("dV", a.padded_v // TEAM_ROWS, TEAM_ROWS, plan.tile_q),
+            Product("dK", a.padded_qk // TEAM_ROWS, TEAM_ROWS, plan.tile_q),
+            Product("dQ", TEAMS, plan.dq_columns, plan.tile_kv),
         )
     assert isinstance(plan, StoredPlan)
     return (

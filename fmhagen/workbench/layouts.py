@@ -38,7 +38,8 @@ def fragments(plan: Plan) -> list[Fragment]:
 
 
 def _of_backward(plan: BackwardPlan) -> list[Fragment]:
-    return [_accumulator(each.name, plan, _mma(plan, each.columns, each.left_source, "K")) for each in products(plan)]
+    mmas = {each.name: _mma(plan, min(each.columns, MMA_MAX_N), each.left_source, "K") for each in products(plan)}
+    return [_accumulator(name, plan, mma) for name, mma in mmas.items()]
 
 
 def _of_forward(plan: Plan) -> list[Fragment]:
