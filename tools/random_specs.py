@@ -19,11 +19,19 @@ from fmhagen.codegen.families.sm100.planner import Sm100Plan
 from fmhagen.codegen.model.hardware import ARCHITECTURES
 from fmhagen.codegen.spec.errors import Refusal
 from fmhagen.codegen.spec.schema import Spec
+from fmhagen.runtime.interface import Direction
 
 Values = dict[str, Any]
 
 # Q tiles, stages of S, and where P is.
 LAYOUTS = [(*shape, p) for shape in [(2, 2), (1, 2), (1, 1)] for p in ("inside s", "tmem", "smem")]
+CONDITIONS: list[Values] = [
+    {"where": "doc[q_pos] == doc[k_pos]", "labels": ["doc"]},
+    {"where": "k_pos <= q_pos or k_pos < prefix[q_pos]", "labels": ["prefix"]},
+    {"where": "q_pos // 200 == k_pos // 200"},
+    {"where": "k_pos < 4 or abs(q_pos - k_pos) < 100 * (1 + head % 3)"},
+    {"where": "kept[k_pos] and (k_pos - q_pos) % 500 < 400", "labels": ["kept"]},
+]
 
 
 def random_specs(arch: str, seed: int = 0) -> Iterator[Values]:
@@ -47,18 +55,36 @@ def accepted_specs(arch: str, seed: int = 0) -> Iterator[Values]:
             layout = next(wanted)
 
 
-def backward_specs(seed: int = 0) -> Iterator[Values]:
+def masked_specs(arch: str, seed: int = 0) -> Iterator[Values]:
+    """Those that are also accepted with a condition, an attn_mask, both, or indices."""
+    rng = random.Random(f"masks {arch} {seed}")
+    for values in accepted_specs(arch, seed):
+        where, tensor = rng.choice(CONDITIONS), {"tensor": rng.choice(["bool", "bool", "fp32", values["dtype"]])}
+        band = {"right": 0} if values.get("mask") == "causal" else values.get("mask", {})
+        values = values | {"mask": band | rng.choice([where, where, tensor, tensor, where | tensor, {"indices": True}])}
+        if _plans(values, "forward"):
+            yield values
+
+
+def backward_specs(seed: int = 0, masks: bool = False) -> Iterator[Values]:
     """Those of sm_90a that are also accepted with a backward module."""
     rng = random.Random(f"backward {seed}")
-    for values in accepted_specs("sm_90a", seed):
+    for values in (masked_specs if masks else accepted_specs)("sm_90a", seed):
         tiler = {"q": rng.choice([None, None, 64, 128]), "kv": rng.choice([None, None, 128, 256])}
         asked = {"deterministic": rng.choice([None, None, True]), "tiler": tiler, "stages": rng.choice([None, 2, 3])}
+        if masks and values["mask"].get("tensor", "bool") != "bool":
+            asked["bias"] = rng.choice([None, True])
         values = values | {"backward": _without_gaps(asked) or True}
-        try:
-            make_program(Spec.model_validate(values), "backward")
-        except Refusal:
-            continue
-        yield values
+        if _plans(values, "backward"):
+            yield values
+
+
+def _plans(values: Values, direction: Direction) -> bool:
+    try:
+        make_program(Spec.model_validate(values), direction)
+    except Refusal:
+        return False
+    return True
 
 
 def _layout_of(plan: Sm100Plan) -> tuple[int, int, str]:
@@ -139,10 +165,12 @@ if __name__ == "__main__":
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
     kind.add_argument("--backward", action="store_true", help="sm_90a specs that have a backward module")
+    parser.add_argument("--masks", action="store_true", help="each with a condition, an attn_mask or indices")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    specs = backward_specs(arguments.seed) if arguments.backward else accepted_specs(arguments.arch, arguments.seed)
+    forward = (masked_specs if arguments.masks else accepted_specs)(arguments.arch, arguments.seed)
+    specs = backward_specs(arguments.seed, arguments.masks) if arguments.backward else forward
     for number, spec in enumerate(itertools.islice(specs, arguments.count)):
         (arguments.folder / f"random_{number:02}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))

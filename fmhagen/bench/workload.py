@@ -1,6 +1,7 @@
 """A shape to time attention on: its inputs, its arithmetic, and the check that a contender computes it."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,10 +19,14 @@ from fmhagen.runtime.partial import Partial, merge
 from fmhagen.verify import reference
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
+from fmhagen.verify.random_masks import RandomMasks
+from fmhagen.verify.visibility import chooses_keys
 
 # The usual grid holds these constant, so that every shape moves the same amount of data.
 TOKENS = 2**15
 MODEL_WIDTH = 2048
+CHOSEN = 2048  # indices of a query
+MASK_BLOCK = 256  # the side of a random mask's blocks, which must not favour one kernel's tiles
 
 BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -57,33 +62,60 @@ class Workload:
         return self.ragged or [self.seq] * self.batch
 
     @property
-    def flops(self) -> float:
-        """Of self-attention: each product over the visible band, whose area is half the square when causal.
+    def decodes(self) -> bool:
+        """A kernel with indices serves prefill too. It counts as a decode kernel if it reads a cache."""
+        interface = self.interface
+        return interface.decode and not (chooses_keys(interface) and interface.cache == "dense")
 
-        The forward has two products. The backward makes the scores again, and then dP, dQ, dK and dV.
-        """
-        mask, qk, v = self.interface.mask, self.interface.head_dim_qk, self.interface.head_dim_v
-        width = qk + v if self.interface.direction == "forward" else 3 * qk + 2 * v
+    def work(self, inputs: Inputs) -> float:
+        """`cache_bytes` or `flops`, less all that the inputs' masks hide."""
+        interface = self.interface
+        if not (interface.patterned or chooses_keys(interface)):
+            return self.cache_bytes if self.decodes else self.flops
+        if self.decodes:
+            seen = reference.Sight(inputs, interface).pairs()[:, :, 0].expand(-1, self.heads_q, -1)
+            return self._key_bytes * int(torch.unflatten(seen, 1, (self.heads_kv, -1)).any(2).sum())
+        return self._pair_flops * visible_pairs(inputs, interface)
+
+    @property
+    def flops(self) -> float:
+        """Of self-attention: each product over the visible band, whose area is half the square when causal."""
+        mask = self.interface.mask
 
         def area(seq: int) -> float:
             below = 0 if mask.left is None else max(0, seq - mask.left - 1)
             above = 0 if mask.right is None else max(0, seq - mask.right)
             return seq**2 - below**2 / 2 - above**2 / 2
 
-        return 2 * self.heads_q * sum(map(area, self.lengths)) * width
+        return self._pair_flops * self.heads_q * sum(map(area, self.lengths))
 
     @property
     def cache_bytes(self) -> int:
         """Of a decode step: the keys and values that the one query sees."""
-        interface, reach = self.interface, self.interface.mask.open_side
+        reach = self.interface.mask.open_side
         keys = sum(length if reach is None else min(length, reach + 1) for length in self.lengths)
-        return 2 * keys * self.heads_kv * (interface.head_dim_qk + (0 if interface.v_is_k else interface.head_dim_v))
+        return self._key_bytes * keys * self.heads_kv
+
+    @property
+    def _pair_flops(self) -> int:
+        """The forward has two products. The backward makes the scores again, and then dP, dQ, dK and dV."""
+        qk, v = self.interface.head_dim_qk, self.interface.head_dim_v
+        return 2 * (qk + v if self.interface.direction == "forward" else 3 * qk + 2 * v)
+
+    @property
+    def _key_bytes(self) -> int:
+        return 2 * (self.interface.head_dim_qk + (0 if self.interface.v_is_k else self.interface.head_dim_v))
 
     def inputs(self, device: torch.device) -> Inputs:
         """Random values: on zeros a GPU draws less power and runs faster than it ever will in use."""
-        rows = [1] * self.batch if self.interface.decode else self.lengths
+        rows = [1] * self.batch if self.decodes else self.lengths
         generator = torch.Generator(device).manual_seed(0)
-        return Inputs.random(forward_of(self.interface), generator, rows, self.lengths, (self.heads_q, self.heads_kv))
+        interface = forward_of(self.interface).model_copy(update={"tile_q": MASK_BLOCK, "tile_kv": MASK_BLOCK})
+        inputs = Inputs.random(interface, generator, rows, self.lengths, (self.heads_q, self.heads_kv))
+        if not chooses_keys(interface):
+            return inputs
+        masks = RandomMasks(interface, generator, inputs.row_counts, inputs.key_counts, self.heads_q)
+        return inputs.having(indices=masks.indices_in_band(min(CHOSEN, self.seq)))
 
     def backward_inputs(self, inputs: Inputs, forward: Kernel | None = None) -> Tensors:
         """What a backward kernel is given. Without a forward kernel, the slower reference makes `out` and `lse`."""
@@ -125,6 +157,18 @@ class Workload:
         return misses
 
 
+def visible_pairs(inputs: Inputs, interface: Interface) -> int:
+    """Of a query head's row and a key that it sees. A key that is listed twice counts twice."""
+    sight, total = reference.Sight(inputs, interface), inputs.q.new_zeros((), dtype=torch.int64)
+    for batches, rows in itertools.product(*reference.blocks_of(inputs, 8 * reference.BLOCK_ELEMENTS)):
+        where = sight.of(batches, rows)
+        seen = where.seen & sight.exists(batches, rows)
+        total += (seen if where.listings is None else seen * where.listings).sum() * (
+            inputs.q.shape[2] // seen.shape[1]
+        )
+    return int(total)
+
+
 def ours(kernel: Kernel, inputs: Inputs) -> Attention:
     passed = keywords(lay_out(inputs, kernel.interface, spare=0), kernel.interface)
     return cast(Attention, functools.partial(kernel, **passed))
@@ -153,7 +197,7 @@ def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]
 
 
 def _is_plain(interface: Interface, inputs: Inputs) -> bool:
-    return not (inputs.others or interface.softcap or interface.score or inputs.keys)
+    return not (inputs.others or interface.softcap or interface.score or interface.where or inputs.keys)
 
 
 def sdpa_backward(backend: SDPBackend, inputs: Inputs, mask: Mask, d_out: torch.Tensor) -> Backward | None:

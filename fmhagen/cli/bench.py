@@ -1,6 +1,7 @@
 """Time kernels on a GPU beside torch's fused attention backends.
 
 The figures are TFLOP/s, or for a decode kernel the GB/s at which one query reads the cache.
+They count only the keys that are seen. Labels, masks and indices are random.
 A contender is timed only if its result is right.
 A spec with `backward` gets a second table, for its whole backward pass.
 """
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from fmhagen.bench.workload import Workload
     from fmhagen.runtime.call.backward import BackwardKernel
     from fmhagen.runtime.call.kernel import Kernel
+    from fmhagen.verify.inputs import Inputs
 
 LENGTHS = (1024, 4096, 16384)
 
@@ -42,10 +44,10 @@ def run(args: argparse.Namespace) -> int:
     for target in targets:
         kernel = load_target(target, args.bundle)
         with torch.cuda.device(next(iter(kernel.sm_counts))):
-            print(f"{target} on {torch.cuda.get_device_name()}, {'GB/s' if kernel.interface.decode else 'TFLOP/s'}")
+            workloads = [Workload.of(kernel.interface, seq, args.batch, args.heads) for seq in args.seq or LENGTHS]
+            print(f"{target} on {torch.cuda.get_device_name()}, {'GB/s' if workloads[0].decodes else 'TFLOP/s'}")
             print(_row("", ["fmhagen", *BACKENDS, "ratio"]))
-            for seq in args.seq or LENGTHS:
-                workload = Workload.of(kernel.interface, seq, args.batch, args.heads)
+            for workload in workloads:
                 try:
                     right &= _report(kernel, workload)
                 except torch.OutOfMemoryError:
@@ -58,7 +60,8 @@ def _report(kernel: "Kernel | BackwardKernel", workload: "Workload") -> bool:
     from fmhagen.bench import timing
     from fmhagen.bench.workload import BACKENDS
 
-    check, own, backends = _field(kernel, workload)
+    inputs = workload.inputs(next(iter(kernel.sm_counts)))
+    check, own, backends = _field(kernel, workload, inputs)
     contenders = {"fmhagen": own}
     if misses := check(own):
         print(f"fmhagen: error: {kernel.name} is wrong at {workload}: {misses[0]}", file=sys.stderr)
@@ -69,9 +72,8 @@ def _report(kernel: "Kernel | BackwardKernel", workload: "Workload") -> bool:
             cells[name] = "wrong"
         else:
             contenders[name] = call
-    decode = kernel.interface.decode
-    seconds = timing.compare(contenders, timing.DECODE if decode else timing.BURSTS)
-    work = workload.cache_bytes / 1e9 if decode else workload.flops / 1e12
+    seconds = timing.compare(contenders, timing.DECODE if workload.decodes else timing.BURSTS)
+    work = workload.work(inputs) / (1e9 if workload.decodes else 1e12)
     cells |= {name: f"{work / taken:.0f}" for name, taken in seconds.items()}
     if others := [taken for name, taken in seconds.items() if name != "fmhagen"]:
         cells["ratio"] = f"{min(others) / seconds['fmhagen']:.2f}"
@@ -80,13 +82,12 @@ def _report(kernel: "Kernel | BackwardKernel", workload: "Workload") -> bool:
 
 
 def _field(
-    kernel: "Kernel | BackwardKernel", workload: "Workload"
+    kernel: "Kernel | BackwardKernel", workload: "Workload", inputs: "Inputs"
 ) -> tuple[Callable[[Any], list[str]], Callable[[], object], Mapping[str, Callable[[], object]]]:
     """The check of a contender, our call, and those of torch's backends."""
     from fmhagen.bench.workload import backward_of, ours, torch_backends, torch_backwards
     from fmhagen.runtime.call.kernel import Kernel
 
-    inputs = workload.inputs(next(iter(kernel.sm_counts)))
     if isinstance(kernel, Kernel):
         return workload.checker(inputs), ours(kernel, inputs), torch_backends(kernel.interface, inputs)
     given = workload.backward_inputs(inputs)

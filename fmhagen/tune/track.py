@@ -47,7 +47,7 @@ class Track:
     def seconds(self, targets: Sequence[Target], rounds: int) -> list[float]:
         """Of one call of each, timed in turn."""
         calls = {target.key: self._call_of(load_target(target, self.bundle)) for target in targets}
-        method = timing.DECODE if self.workload.interface.decode else timing.BURSTS
+        method = timing.DECODE if self.workload.decodes else timing.BURSTS
         seconds = timing.compare(calls, replace(method, rounds=rounds))
         return [seconds[target.key] for target in targets]
 

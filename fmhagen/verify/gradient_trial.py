@@ -93,6 +93,8 @@ class GradientTrial(Trial):
     ) -> None:
         """Runs the kernel in each of its modes."""
         label += ", with d_lse" * ("d_lse" in arguments)
+        if self._bias:  # a bias's gradient is summed to its shape, and each score's is to be judged
+            arguments = arguments | {"attn_mask": arguments["attn_mask"].expand_as(expected["attn_mask"].values)}
         for deterministic in self.modes:
             mode = label + ", deterministic" * deterministic
             with self.keeping_inputs():

@@ -40,7 +40,7 @@ class Inputs:
     keys: Sequence[int] | None = None
     first_head: int = 0  # of a problem that was cut from a larger one
     dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # of the others
-    part: Sequence[slice] | None = None  # the only rows that are judged, in a long problem
+    part: Sequence[slice] | None = None  # the only rows that are judged, in a long problem. They do not overlap
 
     @classmethod
     def random(

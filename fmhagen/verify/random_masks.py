@@ -13,7 +13,7 @@ from fmhagen.runtime.interface import Interface
 from fmhagen.verify.visibility import labels_of, positions, under_condition
 
 MOST_CHOSEN_TILES = 12
-_MASK_ELEMENTS = 2**24  # above which a mask is shared by the heads, and then by the batch
+_MASK_ELEMENTS = 2**24  # above which a mask is shared by the heads, then by the batch, and far above it by the rows
 _SEEN_SHARES = (0.05, 0.2, 0.9)  # of the band under a condition: the least, what is aimed at, and the most
 
 # The share of its keys that a block of each kind shows. One in a thousand tells "all" and "none" from "nearly".
@@ -78,12 +78,7 @@ class RandomMasks:
         """In no order and with repeats. Most are in their row's band, and some rows start or end with many -1."""
         batch, _, rows, keys = self.shape
         chosen = max(1, min(keys, MOST_CHOSEN_TILES * self.interface.tile_kv)) if chosen is None else chosen
-        shape, mask = (batch, rows, chosen), self.interface.mask
-        row_counts, key_counts = self._lengths()
-        diagonal, last = positions(mask, slice(0, rows), 0, row_counts, key_counts).q[:, 0], key_counts.view(-1, 1, 1)
-        start = torch.zeros_like(diagonal) if mask.left is None else (diagonal - mask.left).clamp(min=0)
-        end = last if mask.right is None else (diagonal + mask.right + 1).minimum(last)
-        inside = start + (self._uniform(shape) * (end - start)).int()
+        shape, (start, end), inside = (batch, rows, chosen), self._band(), self.indices_in_band(chosen)
         edges = torch.where(self._uniform(shape) < 0.5, start - 1, end)
         kind = self._uniform(shape)
         indices = inside.where(kind < 0.85, edges.where(kind < 0.9, self._below(keys + 1, shape) - 1))
@@ -91,12 +86,25 @@ class RandomMasks:
         early = self._count(chosen) < cut
         return indices.masked_fill((turn == 1) & ~early | (turn == 3) & early | (turn == 5) & (cut % 4 == 0), -1).int()
 
+    def indices_in_band(self, chosen: int) -> Tensor:
+        start, end = self._band()
+        return start + (self._uniform((len(self.rows), self.shape[2], chosen)) * (end - start)).int()
+
+    def _band(self) -> tuple[Tensor, Tensor]:
+        """Where each row's keys start and end, as (batch, rows, 1)."""
+        mask, (row_counts, key_counts) = self.interface.mask, self._lengths()
+        diagonal = positions(mask, slice(0, self.shape[2]), 0, row_counts, key_counts).q[:, 0].int()
+        start = torch.zeros_like(diagonal) if mask.left is None else (diagonal - mask.left).clamp(min=0)
+        last = key_counts.view(-1, 1, 1)
+        return start, last if mask.right is None else (diagonal + mask.right + 1).minimum(last)
+
     def _mask_shape(self) -> tuple[int, ...]:
         """Problems of one size get masks of one shape."""
         batch, heads, rows, keys = self.shape
         fitting = [(batch, heads), (batch, heads), (batch, 1), (1, heads), (1, 1)]
         fitting = [each for each in fitting if math.prod(each) * rows * keys <= _MASK_ELEMENTS] or [(1, 1)]
-        return (*random.Random(str(self.shape)).choice(fitting), rows, keys)
+        leading = random.Random(str(self.shape)).choice(fitting)
+        return (*leading, rows if rows * keys <= 16 * _MASK_ELEMENTS else 1, keys)
 
     def _runs(self, small: float, placed: float) -> Tensor:
         """Long runs, and stretches of short ones. Those shares of them are 1 to 3, or a position. The rest are 0."""

@@ -15,6 +15,7 @@ from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Interface
 from fmhagen.verify.inputs import Arguments, Inputs, lay_out
 from fmhagen.verify.random_masks import RandomMasks
+from fmhagen.verify.visibility import chooses_keys
 
 GUARD_BYTES = 2**16
 # All ones is a NaN in every float type, and not the NaN that arithmetic produces.
@@ -29,6 +30,8 @@ class Trial(ABC):
     """What both directions share. A case that needs no more than this serves both."""
 
     def __init__(self, kernel: Loaded, interface: Interface) -> None:
+        if kernel.emulated and chooses_keys(interface):  # each token is a tile, and emulated ones are slow
+            interface = interface.model_copy(update={"tile_q": 16})
         self.interface = interface  # of the attention that the cases state
         self.declared = kernel.interface
         self.emulated = kernel.emulated
@@ -93,6 +96,24 @@ class Trial(ABC):
     @abstractmethod
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> object:
         """Run the kernel and judge its results."""
+
+    def graph_of(self, arguments: Arguments) -> Callable[[], tuple[torch.Tensor, ...]]:
+        """What replays a CUDA graph of the call. It poisons the results too, and then runs the kernel."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+            graph.capture_begin()
+            try:
+                results = self.call(arguments)
+            finally:
+                graph.capture_end()
+
+        def replay() -> tuple[torch.Tensor, ...]:
+            graph.replay()
+            return results
+
+        replay()  # until then, the guards are not set
+        return replay
 
     def same(self, first: Sequence[torch.Tensor], again: Sequence[torch.Tensor]) -> bool:
         """Whether two calls agree: in every bit, or where sums are made in any order, within a rounding."""

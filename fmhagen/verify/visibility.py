@@ -57,6 +57,10 @@ def labels_of(interface: Interface) -> list[str]:
     return [name for name in interface.inputs if interface.arguments[name].group == "labels"]
 
 
+def mask_tensors_of(interface: Interface) -> list[str]:
+    return [*labels_of(interface), *(name for name in ("attn_mask", "indices") if name in interface.arguments)]
+
+
 def positions(mask: Mask, rows: slice, seq_k: int, row_counts: Tensor, key_counts: Tensor) -> Positions:
     """Under the band alone."""
     row_counts, key_counts = row_counts.view(-1, 1, 1, 1), key_counts.view(-1, 1, 1, 1)

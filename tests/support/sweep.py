@@ -2,7 +2,8 @@
 Hopper's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
-the sweep of specs that have a backward module, which only Hopper has.
+the sweep of specs that have a backward module, which only Hopper has. With `--masks` it writes those with a
+condition, an attn_mask or indices.
 """
 
 import argparse
@@ -56,6 +57,49 @@ PLAIN_SCORES = (
     "score * (1 + head / 64) - abs(q_pos - k_pos) / 64",
     "4 * tanh(score / 4) + sqrt(1 + score * score) / 4",
 )
+# Between them these use every operator and function of the grammar.
+CONDITIONS = {
+    "documents": {"where": "doc[q_pos] == doc[k_pos]", "labels": ["doc"]},
+    "images": {"where": "k_pos <= q_pos or block[q_pos] == block[k_pos] and block[q_pos] > 0", "labels": ["block"]},
+    "prefix": {"where": "k_pos <= max(q_pos, prefix[q_pos] - 1)", "labels": ["prefix"]},
+    "heads": {"where": "k_pos < 4 or abs(q_pos - k_pos) < 90 * (1 + head % 3) or (k_pos - q_pos) // 300 % 4 == 2"},
+    "two labels": {
+        "where": "not a[k_pos] or k_pos // b[q_pos] % 2 != 0 and min(-a[q_pos], 5) + b[k_pos] >= -3",
+        "labels": ["a", "b"],
+    },
+}
+_LATENT = {"head_dim": {"qk": 576, "v": 512}, "operands": {"v": "k"}}
+_SHARED = {"head_dim": 512, "operands": {"v": "k"}}
+_BIAS, _EXACT = {"backward": {"bias": True}}, {"backward": {"deterministic": True}}
+_PLANNED = {"batch": "varlen", "cache": "paged", "tiler": {"page": 1}, "schedule": {"order": "planned"}}
+# Each kind of mask on each family and in each layout: the architecture, what narrows the band, the band, and the rest.
+MASKED = (
+    ("sm_90a", ["documents"], "causal", {"head_dim": 128, "backward": True}),
+    ("sm_90a", ["documents"], "none", {"head_dim": 64, "batch": "varlen", **_EXACT}),
+    ("sm_90a", ["images"], "left", {"head_dim": 256, "cache": "padded", "backward": True}),
+    ("sm_90a", ["prefix"], "none", {"head_dim": 512, "batch": "varlen", "backward": True}),
+    ("sm_90a", ["heads"], "top_left", {"head_dim": 104, "backward": True}),
+    ("sm_90a", ["bool"], "none", {"head_dim": 128, "backward": True}),
+    ("sm_90a", ["bias"], "causal", {"head_dim": 64, "backward": True}),
+    ("sm_90a", ["fp32", "two labels"], "none", {"head_dim": 256, "cache": "padded", **_BIAS}),
+    ("sm_90a", ["bias"], "none", _SHARED | _BIAS),
+    ("sm_90a", ["bool", "documents"], "window", {"head_dim": {"qk": 192, "v": 128}, **_EXACT}),
+    ("sm_90a", ["indices"], "none", _SHARED | {"backward": True}),
+    ("sm_90a", ["indices"], "causal", _LATENT | {"batch": "varlen", "backward": True}),
+    ("sm_90a", ["indices"], "window", {"head_dim": {"qk": 192, "v": 128}, "cache": "padded", "backward": True}),
+    ("sm_90a", ["two labels"], "causal", {"head_dim": 128, **_PLANNED}),
+    ("sm_90a", ["bool"], "causal", {"head_dim": 256, "cache": "paged", "decode": True}),
+    ("sm_90a", ["fp32"], "band", {"head_dim": 128, "schedule": {"order": "dynamic"}}),
+    ("sm_90a", ["heads"], "causal", _LATENT | {"cache": "padded", "decode": True}),
+    ("sm_90a", ["indices"], "none", _SHARED | {"cache": "paged"}),
+    ("sm_100a", ["documents"], "causal", {"head_dim": 128, "batch": "varlen"}),
+    ("sm_100a", ["bool", "heads"], "none", {"head_dim": 64}),
+    ("sm_100a", ["bias"], "window", {"head_dim": 256, "cache": "paged", "decode": True}),
+    ("sm_100a", ["fp32", "images"], "top_left", {"head_dim": 512, "cache": "padded"}),
+    ("sm_100a", ["indices"], "causal", _LATENT | {"batch": "varlen", "cache": "paged"}),
+    ("sm_100a", ["indices"], "none", {"head_dim": 128}),
+)
+_BANDS = {**MASKS, "none": {}, "causal": {"right": 0}, "left": {"left": 300}, "top_left": {"align": "top_left"}}
 
 
 def pairs_in(choices):
@@ -166,17 +210,39 @@ def specs():
     return {f"sweep_{name}": yaml.safe_dump(each, sort_keys=False) for name, each in values.items()}
 
 
+def mask_spec(index):
+    """The type and the softmax are drawn. With `indices`, a score cannot use k_pos."""
+    arch, kinds, band, rest = MASKED[index]
+    seeded = random.Random(f"masks {index}")
+    dtype, mask = seeded.choice(FEATURES["dtype"]), dict(_BANDS[band])
+    for kind in kinds:
+        tensor = {"tensor": dtype if kind == "bias" else kind}
+        mask |= CONDITIONS.get(kind) or ({"indices": True} if kind == "indices" else tensor)
+    score = {"score": PLAIN_SCORES[1]} if "indices" in mask else {"score": SCORES[index % 2], "parameters": ["a"]}
+    result = {"normalize": False} if "backward" in rest or index % 2 else {"lse": False}
+    softmax = {}
+    for chance, feature in [(0.4, {"sink": True}), (0.25, {"softcap": 30}), (0.2, score), (0.25, result)]:
+        softmax |= feature if seeded.random() < chance else {}
+    return {"arch": arch, "dtype": dtype, **rest, "mask": mask, "softmax": softmax}
+
+
+def mask_specs():
+    return {f"sweep_masks_{i:02}": yaml.safe_dump(mask_spec(i), sort_keys=False) for i in range(len(MASKED))}
+
+
 def write(name, folder):
     path = folder / f"{name}.yaml"
-    path.write_text((backward_specs if "gradients" in name else specs)()[name])
+    path.write_text((backward_specs if "gradients" in name else mask_specs if "masks" in name else specs)()[name])
     return path
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--backward", action="store_true")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--backward", action="store_true")
+    kind.add_argument("--masks", action="store_true")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in backward_specs() if arguments.backward else specs():
+    for name in backward_specs() if arguments.backward else mask_specs() if arguments.masks else specs():
         write(name, arguments.folder)

@@ -9,8 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.runtime.interface import Direction, Interface
-from fmhagen.verify.cases import calls, gradients, jobs, sequences, shapes, unseen, values, views
+from fmhagen.verify.cases import (
+    calls,
+    chosen,
+    conditions,
+    gradients,
+    jobs,
+    mask_views,
+    masks,
+    sequences,
+    shapes,
+    unseen,
+    values,
+    views,
+)
 from fmhagen.verify.forward_trial import splits_keys
+from fmhagen.verify.visibility import chooses_keys, is_biased, labels_of, mask_tensors_of
 
 
 @dataclass(frozen=True)
@@ -29,14 +43,37 @@ def _rounds_to_fp16(interface: Interface) -> bool:
 
 
 def _can_merge(interface: Interface) -> bool:
-    """Cutting the keys into parts would move a mask's diagonal, and a score's positions."""
+    """Cutting the keys into parts would move a mask's diagonal, and the positions of a score or a condition."""
     unplaced = interface.mask.left is None and interface.mask.right is None and interface.score is None
-    return unplaced and not interface.normalized
+    return unplaced and interface.where is None and not interface.normalized
 
 
 def _scales_freely(interface: Interface) -> bool:
     """A score may overflow by itself, and fp16 cannot hold gradients that differ by a factor of 1e30."""
     return interface.score is None and (interface.direction, interface.dtype) != ("backward", "fp16")
+
+
+def _has_mask(interface: Interface) -> bool:
+    return "attn_mask" in interface.arguments
+
+
+def _has_labels(interface: Interface) -> bool:
+    return bool(labels_of(interface))
+
+
+def _has_mask_tensors(interface: Interface) -> bool:
+    return bool(mask_tensors_of(interface))
+
+
+def _can_be_long(interface: Interface) -> bool:
+    """A bias's gradient is quadratic."""
+    return interface.where is not None and "d_attn_mask" not in interface.arguments
+
+
+def _fits_most_positions(interface: Interface) -> bool:
+    """The reference holds K and V in float64. A score may leave the keys that have a V no weight."""
+    narrow = interface.head_dim_qk + interface.head_dim_v <= 256
+    return interface.patterned and narrow and not interface.v_is_k and interface.score is None
 
 
 _ALL = (
@@ -51,7 +88,7 @@ _ALL = (
     Case(jobs.few_ctas, only="backward"),
     Case(jobs.few_key_tiles, only="backward"),
     Case(jobs.many_strips, only="backward"),
-    Case(jobs.scratch_size, only="backward"),
+    Case(jobs.scratch_size, lambda interface: interface.direction == "backward" or interface.patterned),
     Case(values.visible_keys, only="forward"),
     Case(gradients.visible_keys, only="backward"),
     Case(gradients.one_key, only="backward"),
@@ -68,10 +105,25 @@ _ALL = (
     Case(values.sinks, lambda interface: "sinks" in interface.tensors),
     Case(unseen.later_tokens, lambda interface: interface.mask.right is not None, only="forward"),
     Case(unseen.unseen_keys, lambda interface: interface.mask.open_side is not None),
+    Case(masks.full_blocks, lambda interface: interface.patterned),
+    Case(masks.skipped_tiles, lambda interface: interface.patterned),
+    Case(masks.most_positions, _fits_most_positions, only="forward"),
+    Case(masks.dead_rows, _has_mask),
+    Case(masks.mask_broadcasts, _has_mask),
+    Case(masks.dense_bias, is_biased),
+    Case(masks.changed_masks, _has_mask_tensors),
+    Case(conditions.label_edges, _has_labels),
+    Case(conditions.extreme_labels, _has_labels),
+    Case(conditions.long_condition, _can_be_long),
+    Case(chosen.chosen_counts, chooses_keys),
+    Case(chosen.repeated_indices, chooses_keys),
+    Case(chosen.wrong_indices, chooses_keys),
     Case(views.garbage_past_the_end),
     Case(views.views),
     Case(views.unaddressable_views),
     Case(views.large_offsets),
+    Case(mask_views.mask_views, _has_mask_tensors),
+    Case(mask_views.mask_offsets, _has_mask_tensors),
     Case(sequences.lengths, _has_lengths),
     Case(sequences.short_sequences, only="forward"),
     Case(sequences.mixed_steps, lambda interface: interface.planned, only="forward"),
@@ -87,6 +139,7 @@ _ALL = (
     Case(calls.side_by_side, only="forward"),
     Case(calls.wrong_tensors),
     Case(views.fenced),  # last, as nothing can run after a fault
+    Case(mask_views.mask_fenced, _has_mask_tensors),
 )
 
 CASES = {case.run.__name__: case for case in _ALL if case.only != "backward"}

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
 from fmhagen.runtime.interface import member_of
 from fmhagen.verify.forward_trial import ForwardTrial
+from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.trial import Trial, View
 
 
@@ -36,12 +38,20 @@ def batch_independence(trial: ForwardTrial) -> None:
 def split_keys(trial: ForwardTrial) -> None:
     """Partials over parts of the keys, one of them empty, merge into attention over all. A sink goes into the first."""
     inputs = trial.inputs(150, 500)
-    no_sinks = {name: torch.full_like(t, -math.inf) if name == "sinks" else t for name, t in inputs.others.items()}
     for cuts in ([250], [1, 1, 130], [100, 200, 300, 499]):
-        pieces = zip(inputs.k.tensor_split(cuts, dim=1), inputs.v.tensor_split(cuts, dim=1), strict=True)
-        parts = [replace(inputs, k=k, v=v, others=no_sinks if i else inputs.others) for i, (k, v) in enumerate(pieces)]
+        parts = [_of_keys(inputs, start, end) for start, end in pairwise([0, *cuts, 500])]
         label = f"{inputs}, cut at {cuts}"
         trial.judge(inputs, trial.normalized([trial.call(trial.lay_out(part)) for part in parts], label), label)
+
+
+def _of_keys(inputs: Inputs, start: int, end: int) -> Inputs:
+    changes: dict[str, View] = {
+        "sinks": lambda sinks: torch.full_like(sinks, -math.inf) if start else sinks,
+        "attn_mask": lambda mask: mask[..., start:end],
+        "indices": lambda indices: indices - start,
+    }
+    others = {name: changes[name](t) if name in changes else t for name, t in inputs.others.items()}
+    return replace(inputs, k=inputs.k[:, start:end], v=inputs.v[:, start:end], others=others)
 
 
 def repeatability(trial: Trial) -> None:
@@ -53,18 +63,13 @@ def repeatability(trial: Trial) -> None:
     repeats = {"a second call": trial.call(arguments)}
     if trial.device.type == "cuda":
         torch.cuda.synchronize(trial.device)
-        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream(trial.device)):
             repeats["a side stream"] = trial.call(arguments)
-            graph.capture_begin()
-            try:
-                repeats["a CUDA graph"] = trial.call(arguments)  # it poisons the results too, then runs the kernel
-            finally:
-                graph.capture_end()
-            graph.replay()
+        graph = trial.graph_of(arguments)
+        repeats["a CUDA graph"] = graph()
         torch.cuda.synchronize(trial.device)
     for name, again in repeats.items():
-        trial.require(all(map(torch.equal, first, again)), f"{inputs}: {name} gave different bits")
+        trial.require(trial.same(first, again), f"{inputs}: {name} gave different bits")
 
 
 def side_by_side(trial: ForwardTrial) -> None:

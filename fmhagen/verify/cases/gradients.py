@@ -80,7 +80,7 @@ def wrong_offsets(trial: GradientTrial) -> None:
 
 
 def _tokens_of_no_sequence(trial: GradientTrial, before: int, after: int) -> None:
-    """They are NaN in every input."""
+    """They are NaN in every input that can be."""
     inputs = trial.ragged([100, 0, 200], [70, 9, 150], heads=(4, 2))
     arguments = trial.lay_out(inputs)
     expected = dict(trial.pose(inputs, arguments))
@@ -90,7 +90,7 @@ def _tokens_of_no_sequence(trial: GradientTrial, before: int, after: int) -> Non
         elif name in RESULTS and name.endswith("lse"):
             arguments[name] = with_rows(tensor.mT, before, after, math.nan).mT.contiguous()
         elif trial.declared.arguments[name].packed:
-            arguments[name] = with_rows(tensor, before, after, math.nan)
+            arguments[name] = with_rows(tensor, before, after, math.nan if tensor.is_floating_point() else 1)
     for name, gradient in expected.items():
         if trial.declared.arguments[name].packed:
             expected[name] = gradient.moved(lambda tensor: with_rows(tensor, before, after))

@@ -2,12 +2,13 @@
 
 import math
 import random
+from itertools import product
 
-import torch
-
+from fmhagen.runtime.call import masks
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Interface, Sizes
 from fmhagen.verify.gradient_trial import GradientTrial
+from fmhagen.verify.trial import Trial
 
 LONG = 2**17  # tokens
 SCRATCH_BYTES, SCRATCH_TIMES_INPUTS = 10**9, 4
@@ -41,7 +42,7 @@ def few_key_tiles(trial: GradientTrial) -> None:
         for ctas in (None, 7, 30):
             label = trial.label(inputs, "", {"ctas": ctas})
             trial.judge(arguments, expected, label, ctas)
-            same = all(map(torch.equal, trial.call(arguments, ctas), trial.call(arguments, ctas)))
+            same = trial.same(trial.call(arguments, ctas), trial.call(arguments, ctas))
             trial.require(same, f"{label}: a second call gave different bits")
             trial.check_guards(label)
 
@@ -61,18 +62,23 @@ def many_strips(trial: GradientTrial) -> None:
         trial.check(trial.inputs(1200, 12000, heads=(18, 2)))
 
 
-def scratch_size(trial: GradientTrial) -> None:
+def scratch_size(trial: Trial) -> None:
     """Worked out from the module's declarations, at sizes that are never run."""
-    for batch, (heads_q, heads_kv) in [(b, heads) for b in (1, 128) for heads in [(1, 1), (32, 8), (128, 1), (64, 64)]]:
-        lengths = dict.fromkeys(("seq_q", "seq_k"), LONG // batch) | dict.fromkeys(("tokens_q", "tokens_k"), LONG)
-        sizes = trial.declared.with_scratch({"batch": batch, "heads_q": heads_q, "heads_kv": heads_kv, **lengths}, 132)
-        scratch, inputs = (bytes_of(trial.declared, role, sizes) for role in ("scratch", "input"))
-        trial.checks += 1
-        trial.require(
-            scratch < SCRATCH_BYTES + SCRATCH_TIMES_INPUTS * inputs,
-            f"batch {batch}, {LONG} tokens, heads {heads_q}/{heads_kv}: {scratch:,} bytes of scratch for {inputs:,} of "
-            "inputs",
-        )
+    for batch, (heads_q, heads_kv) in product((1, 128), [(1, 1), (32, 8), (128, 1), (64, 64)]):
+        seq = LONG // batch
+        sizes = {"batch": batch, "heads_q": heads_q, "heads_kv": heads_kv, "chosen": 2048, "splits": 1}
+        sizes |= dict.fromkeys(("seq_q", "seq_k", "positions"), seq) | dict.fromkeys(("tokens_q", "tokens_k"), LONG)
+        sizes |= {"page_size": 64, "max_pages": seq // 64, "pages": LONG // 64}
+        masked = "attn_mask" in trial.declared.arguments
+        for mask in product((1, batch), (1, heads_q), (1, seq)) if masked else [()]:
+            every = trial.declared.with_scratch(sizes | dict(zip(masks.DIMS, mask, strict=False)), 132)
+            scratch, inputs = (bytes_of(trial.declared, role, every) for role in ("scratch", "input"))
+            trial.checks += 1
+            trial.require(
+                scratch < SCRATCH_BYTES + SCRATCH_TIMES_INPUTS * inputs,
+                f"batch {batch}, {LONG} tokens, heads {heads_q}/{heads_kv}{f', attn_mask {(*mask, seq)}' * masked}: "
+                f"{scratch:,} bytes of scratch for {inputs:,} of inputs",
+            )
 
 
 def bytes_of(interface: Interface, role: str, sizes: Sizes) -> int:

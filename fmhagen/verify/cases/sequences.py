@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Arguments, Inputs, integers
 from fmhagen.verify.trial import Trial
+from fmhagen.verify.visibility import labels_of
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
@@ -87,6 +88,8 @@ def clamped_offsets(trial: Trial) -> None:
 def _rows_of_no_sequence(trial: ForwardTrial, inputs: Inputs) -> None:
     arguments = trial.lay_out(inputs)
     arguments["q"] = pad(arguments["q"], (0, 0, 0, 0, 10, 10), value=math.nan)
+    if "indices" in arguments:
+        arguments["indices"] = pad(arguments["indices"], (0, 0, 10, 10))
     arguments["cu_seqlens_q"] += 10
     out, *statistics = trial.call(arguments)
     label = f"{inputs}, between rows of no sequence"
@@ -95,7 +98,7 @@ def _rows_of_no_sequence(trial: ForwardTrial, inputs: Inputs) -> None:
 
 def _keys_that_end_before_they_start(trial: Trial) -> None:
     inputs = trial.ragged([70, 70, 70], [150, 0, 200])
-    for tensor in (inputs.k, inputs.v):
+    for tensor in (inputs.k, inputs.v, *(inputs.others[name] for name in labels_of(trial.interface))):
         tensor[0, 100:150] = tensor[2, :50]  # the two sequences share these
     given = [0, 150, 100, 300]
     arguments = trial.lay_out(replace(inputs, keys=[100, 0, 200])) | {"cu_seqlens_k": integers(given, trial.device)}

@@ -1,10 +1,10 @@
 """Cases about what a query cannot see, which must have no effect on its result."""
 
-import math
 from dataclasses import replace
 
 import torch
 
+from fmhagen.verify.cases.masks import nan_in
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import integers
 from fmhagen.verify.trial import Trial
@@ -43,6 +43,5 @@ def unseen_keys(trial: Trial) -> None:
             row_counts, key_counts = (integers(each, trial.device) for each in (inputs.row_counts, inputs.key_counts))
             seen = positions(mask, slice(0, max(rows)), max(keys), row_counts, key_counts).seen[:, 0]
             exists = torch.arange(max(rows), device=trial.device) < row_counts[:, None]
-            hidden = ~(seen & exists[..., None]).any(1)[..., None, None]
-            spoilt = replace(inputs, k=inputs.k.masked_fill(hidden, math.nan), v=inputs.v.masked_fill(hidden, math.nan))
+            spoilt = nan_in(inputs, ~(seen & exists[..., None]).any(1))
             trial.check(inputs, "NaN in the keys that no row sees", trial.lay_out(spoilt))

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from fmhagen.runtime.call.tensors import DTYPES
+from fmhagen.verify.cases.masks import without_bias
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Inputs
 from fmhagen.verify.reference import Sight, attention
 from fmhagen.verify.trial import Trial
+from fmhagen.verify.visibility import is_biased
 
 
 def visible_keys(trial: ForwardTrial) -> None:
@@ -41,7 +43,8 @@ def mask_edges(trial: Trial) -> Iterator[tuple[Inputs, torch.Tensor]]:
 def negative_logits(trial: Trial) -> None:
     """Every score is far below any finite stand-in for -inf that a kernel might start from."""
     inputs = with_sinks(trial.inputs(130, 300), -math.inf)
-    size = 8 if trial.interface.score else 32  # at 32, fp32 has no digits left for what a score adds
+    adds = trial.interface.score or is_biased(trial.interface)
+    size = 8 if adds else 32  # at 32, fp32 has no digits left for what is added
     inputs.q.fill_(size)
     inputs.k.fill_(-size)
     trial.check(inputs)
@@ -56,19 +59,22 @@ def growing_maximum(trial: Trial) -> None:
         # In the first head every row rises. In the second some fall, and in the third a few rise alone in their warp.
         q[0, :, :, -1] = 256 * torch.stack([torch.ones_like(rows), rows % 3 - 1, (rows % 37 == 5).long()], dim=1)
         k[0, :, 0, -1] = keys // interface.tile_kv * (step * math.sqrt(interface.head_dim_qk) / 256)
+        if "indices" in inputs.others:
+            inputs = inputs.having(indices=inputs.others["indices"].sort().values)
         trial.check(inputs, f"steps of {step}", num_splits=2 if interface.decode else None)  # several tiles a split
 
 
 def scale(trial: Trial) -> None:
     """A masked score of -inf times a scale of 0 is NaN, and times a negative one is +inf."""
     inputs = _exact(trial.inputs(150, 333))
-    for value in (0.0, -0.2, 1e-30, 1e-42, 4.0, -4.0, 1000.0):
+    for value in (0.0, -0.2, 1e-30, 1e-42, 4.0, -4.0):
         trial.check(inputs, scale=value)
+    trial.check(without_bias(trial, inputs), scale=1000.0)
 
 
 def scale_extreme(trial: Trial) -> None:
     """At this size, the rounding error of the scaled maximum is enough to overflow an exponential."""
-    inputs = _exact(trial.inputs(150, 333))
+    inputs = without_bias(trial, _exact(trial.inputs(150, 333)))
     for value in (1e30, -1e30):
         trial.check(inputs, scale=value)
 
@@ -77,7 +83,7 @@ def huge_logits(trial: Trial) -> None:
     """Logits from 1e6 up under an ordinary scale, where the rounding of a maximum is worth many powers of two."""
     wide = torch.finfo(DTYPES[trial.interface.dtype]).max > 2**60
     for power in (10, 11, 12, 13, *(16, 24, 50) * wide):
-        inputs = _exact(trial.inputs(150, 3 * trial.interface.tile_kv + 77, heads=(4, 2)))
+        inputs = without_bias(trial, _exact(trial.inputs(150, 3 * trial.interface.tile_kv + 77, heads=(4, 2))))
         for tensor in (inputs.q, inputs.k):
             tensor.mul_(2.0**power)
         if "sinks" in inputs.others:
@@ -93,22 +99,27 @@ def largest_values(trial: ForwardTrial) -> None:
     v.fill_(torch.finfo(v.dtype).max)[..., ::2].neg_()
     trial.check(inputs)
     v[..., :2] *= 2
+    sees = Sight(inputs, trial.interface).pairs().any(3).mT.unsqueeze(3)
     for splits in trial.split_counts:
         out = trial.call(trial.lay_out(inputs), num_splits=splits)[0]
-        trial.require(not out[..., :2].isfinite().any(), f"{inputs}: an infinite V gave a finite output")
+        trial.require(not (out[..., :2].isfinite() & sees).any(), f"{inputs}: an infinite V gave a finite output")
 
 
 def nan_key(trial: ForwardTrial) -> None:
-    """Each sequence has one NaN in K, at a place of its own. Every row that sees it is NaN, whatever the score does."""
+    """Each sequence has one NaN in K, at a place of its own. Every row that sees it is NaN, whatever the score does.
+
+    So is no other, unless a condition or an `attn_mask` hides the key: such a key must be finite.
+    """
     count, batch = 2 * trial.interface.tile_kv, 12
     inputs = trial.inputs(count, count, batch, heads=(1, 1))
     sequences = torch.arange(batch, device=trial.device)
     inputs.k[sequences, sequences * 21 % count, 0, -1] = math.nan
     wanted = attention(inputs, trial.interface, 1.0)[1].isnan()
+    judged = wanted if trial.interface.patterned else torch.ones_like(wanted)
     for splits in trial.split_counts:
         out, *statistics = trial.call(trial.lay_out(inputs), num_splits=splits)
         shown = out.isnan().all(3).mT[wanted].all()
-        exact = all(torch.equal(each.isnan(), wanted) for each in statistics[-1:])
+        exact = all(torch.equal(each.isnan() & judged, wanted) for each in statistics[-1:])
         trial.require(bool(shown) and exact, f"{inputs}: the rows that see a NaN key are not those that are NaN")
         trial.check_guards(str(inputs))
 

@@ -20,13 +20,13 @@ def garbage_past_the_end(trial: Trial) -> None:
 def views(trial: Trial) -> None:
     """Layouts that TMA can address, and which must reach the kernel with no copy."""
     inputs = trial.inputs(150, 150, batch=2, heads=(4, 2))
-    _check_without_copy(trial, inputs, "sliced from packed QKV", trial.lay_out(inputs, _sliced_from_wider_rows))
-    _check_without_copy(trial, inputs, "padded rows", trial.lay_out(inputs, lambda t: pad(t, (0, 8))[..., :-8]))
+    check_without_copy(trial, inputs, "sliced from packed QKV", trial.lay_out(inputs, _sliced_from_wider_rows))
+    check_without_copy(trial, inputs, "padded rows", trial.lay_out(inputs, lambda t: pad(t, (0, 8))[..., :-8]))
 
     arguments = trial.lay_out(inputs, lambda tensor: tensor.transpose(1, 2).contiguous().transpose(1, 2))
     batch, seq, heads, dim = trial.out_shape(arguments)
     arguments["out"] = trial.poisoned((batch, heads, seq, dim), trial.out_dtype, lambda t: t.transpose(1, 2))
-    _check_without_copy(trial, inputs, "heads first", arguments)
+    check_without_copy(trial, inputs, "heads first", arguments)
 
     # The first dimension of a paged cache is not the batch.
     for dim in (2,) if trial.interface.cache == "paged" else (0, 2):
@@ -35,12 +35,12 @@ def views(trial: Trial) -> None:
             tensor.copy_(tensor.narrow(dim, 0, 1).clone())
         arguments = trial.lay_out(inputs)
         arguments |= {name: arguments[name].narrow(dim, 0, 1).expand_as(arguments[name]) for name in trial.operands[1:]}
-        _check_without_copy(trial, inputs, f"stride 0 in dimension {dim} of K and V", arguments)
+        check_without_copy(trial, inputs, f"stride 0 in dimension {dim} of K and V", arguments)
 
     inputs = trial.inputs(150, 150, heads=(1, 1))
     arguments = trial.lay_out(inputs, _with_odd_strides)
     arguments["out"] = trial.poisoned(trial.out_shape(arguments), trial.out_dtype, _with_odd_strides)
-    _check_without_copy(trial, inputs, "odd strides on dimensions of size 1", arguments)
+    check_without_copy(trial, inputs, "odd strides on dimensions of size 1", arguments)
 
 
 def unaddressable_views(trial: Trial) -> None:
@@ -66,23 +66,27 @@ def large_offsets(trial: Trial) -> None:
     plain = trial.lay_out(inputs)
     out = torch.full(trial.out_shape(plain), math.nan, dtype=trial.out_dtype, device=trial.device)
     for dim in range(3):
-        far = _far_apart({name: plain[name] for name in plain if trial.declared.arguments[name].access == "tma"}, dim)
+        far = far_apart({name: plain[name] for name in plain if trial.declared.arguments[name].access == "tma"}, dim)
         if "out" in trial.declared.outputs:
-            far |= _far_apart({"out": out}, dim)
-        _check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)
+            far |= far_apart({"out": out}, dim)
+        check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)
         del far  # gigabytes
 
 
 def fenced(trial: Trial) -> None:
     """Every input starts, and then ends, where mapped memory does. An access outside it is a fault."""
     for inputs in (trial.inputs(3, 5), trial.inputs(150, 333), trial.ragged([70, 9, 0, 70], [7, 150, 0, 77])):
-        plain = trial.lay_out(inputs, spare=0)
-        for at_end in (False, True):
-            arguments = {name: against_fence(plain[name], slot, at_end) for slot, name in enumerate(plain)}
-            trial.check(inputs, f"at the {'end' if at_end else 'start'} of a mapping", arguments)
+        check_fenced(trial, inputs)
 
 
-def _far_apart(tensors: Arguments, dim: int) -> Arguments:
+def check_fenced(trial: Trial, inputs: Inputs) -> None:
+    plain = trial.lay_out(inputs, spare=0)
+    for at_end in (False, True):
+        arguments = {name: against_fence(plain[name], slot, at_end) for slot, name in enumerate(plain)}
+        trial.check(inputs, f"at the {'end' if at_end else 'start'} of a mapping", arguments)
+
+
+def far_apart(tensors: Arguments, dim: int) -> Arguments:
     """Copies in one buffer. Each has a lane of its own in every period, and `dim` steps by whole periods."""
     lane = max(tensor.numel() for tensor in tensors.values())
     period = lane * len(tensors)
@@ -108,7 +112,7 @@ def _with_odd_strides(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided(tensor.shape, strides)
 
 
-def _check_without_copy(trial: Trial, inputs: Inputs, note: str, arguments: Arguments) -> None:
+def check_without_copy(trial: Trial, inputs: Inputs, note: str, arguments: Arguments) -> None:
     trial.check(inputs, note, arguments)
     passed = {tensor.data_ptr() for tensor in arguments.values()}
     trial.require(passed <= set(trial.launches[-1]), f"{inputs}, {note}: an input was copied")
