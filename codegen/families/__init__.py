@@ -7,13 +7,13 @@ from ..model.attention import Attention, read_attention, read_differentiated
 from ..model.program import Direction, Program
 from ..spec.errors import Fix, Refusal
 from ..spec.schema import Arch, Spec
-from . import sm90, sm90_fused, sm90_stored, sm90_wide, sm100
+from . import sm90, sm90_fused, sm90_scatter, sm90_stored, sm90_wide, sm100
 from .family import Family
 
 # Of each list that is not empty, exactly one serves a given attention.
 FAMILIES: dict[tuple[Arch, Direction], tuple[Family, ...]] = {
     ("sm_90a", "forward"): (sm90.FAMILY, sm90_wide.FAMILY),
-    ("sm_90a", "backward"): (sm90_fused.FAMILY, sm90_stored.FAMILY),
+    ("sm_90a", "backward"): (sm90_fused.FAMILY, sm90_stored.FAMILY, sm90_scatter.FAMILY),
     ("sm_100a", "forward"): (sm100.FAMILY,),
     ("sm_100a", "backward"): (),
 }

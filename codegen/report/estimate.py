@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from ..families.backward.rules import TEAMS, BackwardPlan
 from ..families.sm90_fused.planner import FusedPlan
+from ..families.sm90_scatter.planner import ScatterPlan
 from ..model.hardware import ARCHITECTURES, MMA_MAX_N
 from ..model.plan import Plan
 from ..spec.expressions import Apply, Expression
 from .products import products
 
 _SPECIAL_FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "/": 1, "tanh": 2}  # and their uses of the exp2 unit
+_L2_ADD_BYTES = 14  # an SM's share of the fp32 additions that L2 does in a cycle
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,20 @@ def _backward(plan: BackwardPlan) -> Estimate:
     operands = width * sum(each.right_elements + each.left_elements * (each.left_source == "smem") for each in gemms)
     if isinstance(plan, FusedPlan):  # K and V stay, dS passes through SMEM, and dQ leaves through it in fp32
         loaded, stored = width * plan.tile_q * (a.head_dim_qk + a.head_dim_v), 4 * plan.tile_q * plan.padded_qk
-        staged, dram = width * scores + 2 * stored, {}
+        staged, others = width * scores + 2 * stored, {}
+    elif isinstance(plan, ScatterPlan):  # Q and dO stay, P and dS pass through SMEM, and dK and dV leave from registers
+        loaded, stored = width * plan.tile_kv * (a.head_dim_qk + a.head_dim_v), 4 * plan.tile_kv * sum(plan.sum_columns)
+        staged, others = 2 * width * scores, {"additions in L2": stored / _L2_ADD_BYTES}
     else:  # every operand is loaded, the right one once for both teams. A chunk's P and dS are too large for L2
         loaded = width * sum(each.left_elements + each.right_elements // TEAMS for each in gemms)
         stored = 2 * width * scores
-        staged, dram = 2 * stored, {"DRAM": (stored + 3 * width * scores) / rates.dram_bytes}
+        staged, others = 2 * stored, {"DRAM": (stored + 3 * width * scores) / rates.dram_bytes}
     cycles = {
         "tensor cores": sum(each.flops for each in gemms) / rates.flops,
         "exponentials": scores * _exponentials(plan) / rates.exponentials,
         "SMEM": (loaded + operands + staged) / rates.smem_bytes,
         "L2": (loaded + stored) / rates.l2_bytes,
-        **dram,
+        **others,
     }
     useful = 2 * scores * (3 * a.head_dim_qk + 2 * a.head_dim_v) / rates.flops
     return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)

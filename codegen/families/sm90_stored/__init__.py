@@ -6,7 +6,7 @@ from .planner import plan_stored
 
 FAMILY = Family(
     name="sm90_stored",
-    serves=lambda attention: not fuses(attention),
+    serves=lambda attention: not fuses(attention) and not attention.mask.indices,
     kernels=lambda spec, attention: with_small_kernels(plan_stored(spec, attention), share_rows="runs"),
     knobs={("backward", "tiler", "kv"): (128, 256), ("backward", "stages"): (3, 4)},
 )
