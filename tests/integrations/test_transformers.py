@@ -223,10 +223,10 @@ def test_encoders_with_right_padding(kind, loads):
 
 
 REFUSED = {
-    "reads no mask tensor": {"attention_mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
-    "padding between tokens": {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1]])},
+    "4D tensor of booleans or floats": {"attention_mask": torch.ones(1, 1, 8, 8, dtype=torch.long)},
+    "fmhagen cannot run .* attn_mask": {"attention_mask": torch.ones(1, 1, 8, 9, dtype=torch.bool)},
     "never stores attention weights": {"output_attentions": True},
-    "takes no position_bias": {"position_bias": torch.zeros(1)},
+    "takes no block_indices": {"block_indices": torch.zeros(1)},
 }
 
 
@@ -245,18 +245,12 @@ def test_a_mask_made_for_other_keys_is_refused(loads):
         transformers.AttentionInterface()["fmhagen"](None, q, k, v, mask)
 
 
-def test_overlays_are_refused_unless_they_change_nothing():
+def test_overlays_that_change_nothing_leave_a_band():
     masks = transformers.masking_utils
     config = models("llama", torch.device("cpu"))[0].config
     causal = functools.partial(masks.create_causal_mask, config, torch.zeros(1, 8, 0), None, None)
     assert causal(block_sequence_ids=-ONES) == causal()
-    with pytest.raises(ValueError, match="comes from blockwise_overlay"):
-        causal(block_sequence_ids=ONES)
     assert causal(and_mask_function=masks.chunked_overlay(8, ONES[:, 0] - 1)) == causal()
-    with pytest.raises(ValueError, match="fmhagen has no chunks"):
-        causal(and_mask_function=masks.chunked_overlay(4, ONES[:, 0]))
-    with pytest.raises(ValueError, match=r"comes from .*lambda"):
-        causal(or_mask_function=lambda batch, head, q, k: k == 0)
 
 
 def test_without_transformers(monkeypatch):

@@ -59,6 +59,7 @@ def assert_as_eager(name, values, run):
         ours, eager = (run(model_of(name, values, implementation)) for implementation in ("fmhagen", "eager"))
     assert stand_in.calls
     assert (ours - eager).norm() < TOLERANCE * eager.norm()
+    return stand_in.calls
 
 
 def test_a_window_that_no_mask_has_is_not_applied():
@@ -114,8 +115,8 @@ def test_left_padding_that_a_convolution_reads():
     )
 
 
-def generated_logits(model, tokens, mask, cache):
-    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+def generated_logits(model, tokens, mask, cache, **options):
+    options |= {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(model.generate(tokens, attention_mask=mask, cache_implementation=cache, **options).logits)
 
 
@@ -153,17 +154,8 @@ def test_bidirectional_gemma(mask):
 @pytest.mark.parametrize("cache", CHUNKED_CACHES)
 def test_a_sequence_inside_one_chunk(cache):
     tokens, mask = TOKENS[:2, :20], PADDED[:2, :20]
-    assert_as_eager("Llama4ForCausalLM", LLAMA4, lambda model: generated_logits(model, tokens, mask, cache))
-
-
-def test_a_sequence_fills_its_chunk_and_is_then_refused():
-    assert_as_eager("Llama4ForCausalLM", LLAMA4, lambda model: model(TOKENS[:, :24]).logits)
-    model = model_of("Llama4ForCausalLM", LLAMA4, dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="fmhagen has no chunks"):
-        model(TOKENS[:, :25])
-    for cache in CHUNKED_CACHES:
-        with pytest.raises(ValueError, match="fmhagen has no chunks"):
-            generated_logits(model, TOKENS[:2, :22], PADDED[:2, :22], cache)
+    calls = assert_as_eager("Llama4ForCausalLM", LLAMA4, lambda model: generated_logits(model, tokens, mask, cache))
+    assert all("cu_seqlens_q" in options for options in calls)
 
 
 @pytest.mark.filterwarnings("ignore:.*computes attention itself")
@@ -174,16 +166,13 @@ def test_a_sequence_fills_its_chunk_and_is_then_refused():
         ("MptModel", {}, "uses its attention mask as a tensor"),
         ("MPNetModel", {}, "uses its attention mask as a tensor"),
         ("FalconModel", {"alibi": True}, "uses its attention mask as a tensor|computes attention itself"),
-        ("BeitModel", BEIT, "uses its attention mask as a tensor"),
-        ("DeepseekV32Model", SPARSE, "reads no mask tensor|uses its attention mask as a tensor"),
         ("GPTNeoModel", {"attention_types": [[["global"], 2]]}, "GPTNeoSelfAttention computes attention itself"),
         ("LlamaModel", {"head_dim": 20}, "(?s)fmhagen cannot run the attention of LlamaAttention.*multiple of 8"),
     ],
 )
 def test_a_refusal_names_fmhagen_and_the_cause(name, values, cause):
     with pytest.raises(ValueError, match=cause) as refused:
-        inputs = torch.zeros(1, 3, 32, 32, dtype=torch.bfloat16) if "image_size" in values else TOKENS
-        model_of(name, SMALL | values, dtype=torch.bfloat16)(inputs)
+        model_of(name, SMALL | values, dtype=torch.bfloat16)(TOKENS)
     assert "fmhagen" in str(refused.value)
 
 

@@ -30,7 +30,7 @@ KINDS = {
     "vit": "SAME",
     "qwen2_vl": "SAME",
     "bloom": "REFUSED",
-    "t5": "REFUSED",
+    "t5": "SAME",
     "deberta-v2": "UNUSED",
 }
 

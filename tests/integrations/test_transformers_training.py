@@ -181,11 +181,9 @@ def test_a_packed_mask_with_no_images_in_it(loads):
     )
     mask = make(block_sequence_ids=-torch.ones_like(positions))
     assert (mask.band, mask.starts.tolist()) == ((31, 0), [0, 3, 4, 6])
-    with pytest.raises(ValueError, match="comes from"):
-        make(block_sequence_ids=torch.ones_like(positions))
 
 
-def test_an_overlay_of_sequences_that_are_not_packed_is_refused(loads):
+def test_an_overlay_of_sequences_is_ragged_only_if_they_are_packed(loads):
     masks, config = transformers.masking_utils, models("llama", CPU)[0].config
 
     def make(ids, attention_mask=None):
@@ -193,10 +191,8 @@ def test_an_overlay_of_sequences_that_are_not_packed_is_refused(loads):
         return masks.create_causal_mask(config, torch.zeros(1, 4, 0), attention_mask, None, and_mask_function=overlay)
 
     assert make([0, 1, 1, 2]).starts.tolist() == [0, 1, 3, 4]
-    with pytest.raises(ValueError, match="comes from packed_sequence"):
-        make([0, 1, 1, 0])
-    with pytest.raises(ValueError, match="only with no attention_mask"):
-        make([0, 1, 1, 2], torch.tensor([[1, 1, 1, 0]]))
+    for mask in (make([0, 1, 1, 0]), make([0, 1, 1, 2], torch.tensor([[1, 1, 1, 0]]))):
+        assert (mask.starts, mask.where) == (None, "sequence[q_pos] == sequence[k_pos]")
 
 
 def test_out_of_training_a_mask_that_overlooks_packing_is_followed(reference):

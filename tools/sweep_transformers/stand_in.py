@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -17,8 +17,7 @@ from fmhagen.runtime import loader
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.interface import Interface, Mask
 from fmhagen.runtime.store.target import Target
-from fmhagen.verify import reference
-from fmhagen.verify.inputs import Inputs
+from fmhagen.verify import reference, visibility
 
 _SIZES = dict.fromkeys(("head_dim_qk", "head_dim_v", "tile_q", "tile_kv"), 8)  # the reference reads none of them
 _TENSORS = (*"qkv", "sinks", "out")
@@ -31,7 +30,7 @@ class StandIn:
 
     checked: bool = False  # a call first goes through `attention`, as far as the launch
     broken: bool = False  # a query sees the wrong keys
-    calls: int = 0
+    calls: list[dict[str, Any]] = field(default_factory=list)  # the options of each
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["StandIn"]:
@@ -45,8 +44,8 @@ class StandIn:
             finally:
                 forget_kernels()
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        self.calls += 1
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        self.calls.append(dict(options))
         if self.checked:
             functional.attention(q, k, v, **options)
         if "cu_seqlens_q" not in options:
@@ -68,13 +67,39 @@ class StandIn:
         scale: float | None,
         softcap: float | None,
         sinks: Tensor | None,
-        decode: bool | None = None,
-    ) -> Tensor:
-        left, right = _broken(*window) if self.broken else window
-        interface = _PLAIN.model_copy(update={"mask": Mask(left=left, right=right), "softcap": softcap})
-        inputs = Inputs(q, k, v, {} if sinks is None else {"sinks": sinks})
-        scale = q.shape[3] ** -0.5 if scale is None else scale
-        return reference.attention(inputs, interface, scale, torch.float32)[0].to(q.dtype).contiguous()
+        return_lse: bool = False,
+        seqlens_k: Tensor | None = None,
+        **narrowing: Any,
+    ) -> Any:
+        (batch, seq_q, heads, dim), seq_k = q.shape, k.shape[1]
+        if self.broken:
+            window, narrowing = _broken(window[0], 0 if narrowing and window[1] is None else window[1]), {}
+        rows, keys = torch.full((batch,), seq_q), torch.full((batch,), seq_k) if seqlens_k is None else seqlens_k
+        sight = visibility.positions(Mask(left=window[0], right=window[1]), slice(0, seq_q), seq_k, rows, keys)
+        sight = _narrowed(sight, keys, torch.arange(heads), **narrowing)
+        scores = reference.scores_of(q.float(), k.float(), dim**-0.5 if scale is None else scale)
+        logits = reference.logits_of(scores, {}, 0, _PLAIN.model_copy(update={"softcap": softcap}), sight)
+        sinks = None if sinks is None else sinks.view(-1, 1, 1)
+        out, lse, _ = reference.weighted(logits, v.float(), sinks, sight.listings)
+        out = out.to(q.dtype).contiguous()
+        return (out, lse.mT) if return_lse else out
+
+
+def _narrowed(
+    sight: visibility.Positions,
+    keys: Tensor,
+    heads: Tensor,
+    where: str | None = None,
+    labels: dict[str, Tensor] | None = None,
+    attn_mask: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> visibility.Positions:
+    if where is not None:
+        arguments = {f"label_{name}": each for name, each in (labels or {}).items()}
+        sight = visibility.under_condition(sight, where, arguments, keys, heads)
+    if attn_mask is not None:
+        sight = visibility.under_mask(sight, attn_mask)
+    return sight if indices is None else visibility.under_indices(sight, indices)
 
 
 def _broken(left: int | None, right: int | None) -> tuple[int | None, int | None]:

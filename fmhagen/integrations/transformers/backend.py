@@ -9,12 +9,13 @@ from fmhagen.api.derive import band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
 from fmhagen.integrations.transformers import packing
-from fmhagen.integrations.transformers.visible import OTHERWISE, Spans, Visible
+from fmhagen.integrations.transformers.narrowing import narrowing
+from fmhagen.integrations.transformers.visible import FULL, OTHERWISE, Spans, Visible
 from fmhagen.runtime.call import route
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
-_REFUSED = ("position_bias", "indices", "block_indices", "sinks")
+_REFUSED = ("block_indices", "sinks")
 # Layers whose results in the padding reach the tokens after it, through a convolution that has no mask.
 _READ_PADDING = ("RecurrentGemmaAttention",)
 
@@ -29,21 +30,34 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    *,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, dropout, others)
-    visible = attention_mask if isinstance(attention_mask, Visible) else _without_mask(module, query, others)
+    if isinstance(attention_mask, Tensor):
+        visible = Visible(FULL, tensor=attention_mask)
+    else:
+        visible = _without_mask(module, query, others) if attention_mask is None else attention_mask
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
     sinks = None if s_aux is None else s_aux.float()
     if visible.sizes is not None and visible.sizes != (q.shape[0], q.shape[1], k.shape[1]):
         raise ValueError(f"fmhagen got other queries or keys than its mask was made for: {OTHERWISE}")
-    if -1 in visible.band:  # refused only here, as some models make such a mask and give it to no layer
-        raise ValueError(f"fmhagen lets every query see its own key, and this mask does not: {OTHERWISE}")
-    if visible.written is not None:
+    holes = visible.present is not None and visible.spans is None
+    narrowed = holes or any(each is not None for each in (visible.where, visible.tensor, position_bias, indices))
+    if (narrowed or visible.spans is None) and not (visible.written is None or isinstance(visible.written, Tensor)):
         k, v = k[:, : visible.written], v[:, : visible.written]
-    starts = packing.starts_in_layer(module, visible, k, others)
+    starts = None if isinstance(attention_mask, Tensor) else packing.starts_in_layer(module, visible, k, others)
     options: dict[str, Any] = {"window": visible.band, "scale": scaling, "softcap": softcap, "sinks": sinks}
+    reads_padding = type(module).__name__ in _READ_PADDING
     try:
+        if narrowed:
+            options |= narrowing(visible, q, k, starts, position_bias, indices)
+            if not reads_padding:
+                return attention(q, k, v, **options), None
+            out, lse = attention(q, k, v, **options, return_lse=True)
+            return _with_mean(out, value.transpose(1, 2), lse.isneginf().mT[..., None]), None
         if starts is not None:
             queries = packing.last_queries(starts, q.shape[1], k.shape[1])
             return _ragged(q, k.flatten(0, 1), v.flatten(0, 1), queries, starts, **options), None
@@ -55,17 +69,16 @@ def attend(
         else:
             direct = q.is_meta or (route.is_quiet() and route.are_plain({"q": q, "k": k, "v": v}))
             out = (_padded if direct else _padded_op)(q, k, v, list(spans), sinks, *visible.band, scaling, softcap)
-        return _with_left_padding(out, v, spans) if type(module).__name__ in _READ_PADDING else out, None
+        return _with_left_padding(out, v, spans) if reads_padding else out, None
     except ValueError as error:  # it speaks of tensors that the model's user never saw
         error.args = (f"fmhagen cannot run the attention of {type(module).__name__}: {error}",)
         raise
 
 
 def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, Any]) -> None:
-    if not (attention_mask is None or isinstance(attention_mask, Visible)):
+    if not (attention_mask is None or isinstance(attention_mask, Visible) or _is_mask(attention_mask)):
         raise ValueError(
-            "fmhagen reads no mask tensor but the model's 2D attention_mask, "
-            f"and this layer has a mask or a bias that the model or its caller built: {OTHERWISE}"
+            f"fmhagen takes a layer's mask only as a 4D tensor of booleans or floats, which this is not: {OTHERWISE}"
         )
     if dropout:
         raise ValueError(
@@ -77,6 +90,11 @@ def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, A
     for name in _REFUSED:
         if others.get(name) is not None:
             raise ValueError(f"fmhagen's attention takes no {name}: {OTHERWISE}")
+
+
+def _is_mask(mask: object) -> bool:
+    """With fewer dimensions it may mark the padding, as FlashAttention's does, and would broadcast all the same."""
+    return isinstance(mask, Tensor) and mask.dim() == 4 and (mask.dtype is torch.bool or mask.is_floating_point())
 
 
 def _without_mask(module: torch.nn.Module, query: Tensor, others: dict[str, Any]) -> Visible:
@@ -95,13 +113,18 @@ def _without_mask(module: torch.nn.Module, query: Tensor, others: dict[str, Any]
 
 
 def _with_left_padding(out: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    """A causal query in the left padding sees no key. The kernel gives it 0, and eager attention the mean of V."""
+    """A causal query in the left padding sees no key."""
     if out.shape[1] == 1:
         return out
     queries, keys = (starts[1::3] - starts[::3] for starts in (spans.queries, spans.keys))
     blind = torch.arange(out.shape[1], device=out.device) < (queries - keys)[:, None]
+    return _with_mean(out, v, blind[..., None, None])
+
+
+def _with_mean(out: Tensor, v: Tensor, blind: Tensor) -> Tensor:
+    """The kernel gives 0 to a query that sees no key, and eager attention the mean of V."""
     mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], dim=2)
-    return torch.where(blind[..., None, None], mean, out)
+    return torch.where(blind, mean.to(out.dtype), out)
 
 
 def _has_derivative(*tensors: Tensor | None) -> bool:

@@ -27,13 +27,20 @@ class Distances(_Symbol):
     low: float = -math.inf
     high: float = math.inf
 
+    @property
+    def is_empty(self) -> bool:
+        return self.low > self.high
+
+    def touches(self, other: "Distances") -> bool:
+        return max(self.low, other.low) <= min(self.high, other.high) + 1
+
     def __and__(self, other: "Distances") -> "Distances":
         return Distances(max(self.low, other.low), min(self.high, other.high))
 
     def __or__(self, other: "Distances") -> "Distances":
-        if self.low > self.high or other.low > other.high:
-            return other if self.low > self.high else self
-        if max(self.low, other.low) > min(self.high, other.high) + 1:
+        if self.is_empty or other.is_empty:
+            return other if self.is_empty else self
+        if not self.touches(other):
             raise TypeError("there is a gap between the two")
         return Distances(min(self.low, other.low), max(self.high, other.high))
 

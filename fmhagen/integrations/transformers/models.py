@@ -1,4 +1,4 @@
-"""Models with attention of their own, which never reach the backend. Transformers lets them name it all the same."""
+"""Models that compute with their masks, or with attention of their own. Transformers lets any name the backend."""
 
 import functools
 import sys
@@ -7,6 +7,19 @@ from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
+
+# Their layers build on the mask, as a tensor, and then call the backend with the result.
+_BUILD_ON_MASKS = ("axk2", "deepseek_v32", "doge", "glm_moe_dsa", "hy_v4", "qwen4_exp_text", "t5gemma2_decoder")
+
+
+def computes_with_mask(config: Any) -> bool:
+    """Such a model gets eager attention's mask. Any other gets a description, and an error if it computes with that."""
+    kind = getattr(config, "model_type", None)
+    if kind == "beit":
+        return bool(config.use_relative_position_bias or config.use_shared_relative_position_bias)
+    if kind == "deepseek_v4":
+        return any(layer != "sliding_attention" for layer in config.layer_types)
+    return kind in _BUILD_ON_MASKS
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.utils.import_utils import is_tracing
 
-from fmhagen.integrations.transformers.visible import OTHERWISE, Visible
+from fmhagen.integrations.transformers.visible import BLOCK, OTHERWISE, SEQUENCE, Visible
 
 _NO_TILING = "fmhagen needs cu_seq_lens_q and cu_seq_lens_k to be equal, and to rise from 0 to the number of keys"
 _UNREAD = "position_ids restart, and fmhagen cannot read them while it is traced: pass cu_seq_lens_q and cu_seq_lens_k"
@@ -31,8 +31,9 @@ def last_queries(starts: Tensor, seq_q: int, seq_k: int) -> Tensor:
 def starts_in_layer(module: torch.nn.Module, visible: Visible, k: Tensor, others: dict[str, Any]) -> Tensor | None:
     """None if each row is one sequence. `k` is (batch, seq, heads, dim)."""
     batch, seq = k.shape[:2]
+    padded = visible.spans is not None or visible.present is not None
     if others.get("cu_seq_lens_q") is not None or others.get("cu_seq_lens_k") is not None:
-        if batch != 1 or visible.spans is not None:
+        if batch != 1 or padded:
             raise ValueError("fmhagen takes cu_seq_lens_q for a batch of one row, with no attention_mask")
         return _declared(others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k"), seq).to(k.device, torch.int32)
     if visible.starts is not None:
@@ -40,7 +41,9 @@ def starts_in_layer(module: torch.nn.Module, visible: Visible, k: Tensor, others
     # Transformers' masks overlook packing when there is a cache, and in some models always. Training on such a mask
     # would mix the sequences without a word, so we look for ourselves, as its FlashAttention backend does.
     positions = others.get("position_ids")
-    if not (isinstance(positions, Tensor) and module.training and visible.band[1] == 0 and visible.spans is None):
+    labels = visible.labels or {}
+    causal = visible.band[1] == 0 or BLOCK in labels
+    if not (isinstance(positions, Tensor) and module.training and causal) or padded or SEQUENCE in labels:
         return None
     if positions.is_meta or positions.dim() != 2 or positions.shape[0] not in (1, batch) or positions.shape[1] != seq:
         return None

@@ -1,7 +1,7 @@
 """The mask that the Transformers backend hands to a model.
 
 A model asks for a mask once a step, and passes it to the attention of each layer. Ours is no tensor but a description:
-the band that a query sees, and where each sequence lies inside its padding or among the others of its row.
+the band that a query sees, what narrows it, and where each sequence lies in its padding or among the others of its row.
 """
 
 from typing import Any, NamedTuple, NoReturn
@@ -11,6 +11,8 @@ from torch import Tensor
 
 Band = tuple[int | None, int | None]
 
+FULL: Band = (None, None)
+BLOCK, SEQUENCE = "block", "sequence"  # the labels of images' tokens, and of packed sequences
 OTHERWISE = 'use attn_implementation="sdpa" or "eager" for this'
 
 
@@ -20,7 +22,7 @@ class NotATensorError(ValueError, AttributeError):
     def __init__(self, use: str) -> None:
         super().__init__(
             f"this model uses its attention mask as a tensor ({use}), to add a bias or to compute attention itself, "
-            'and fmhagen makes no mask tensor: use attn_implementation="eager" for this'
+            'and fmhagen gives it no mask tensor: use attn_implementation="eager" for this'
         )
 
 
@@ -48,9 +50,13 @@ def _refuse_arithmetic(*_: object) -> NoReturn:
 class Visible(NamedTuple):
     band: Band
     sizes: tuple[int, int, int] | None = None  # the batch, queries and keys that it holds for; None for any
-    written: int | None = None  # keys of a static cache that hold anything
-    spans: Spans | None = None
+    written: int | Tensor | None = None  # the keys up to the last query's own, if a static cache has more
+    spans: Spans | None = None  # says `written` and `present` too, for a layer that can run as a ragged batch
     starts: Tensor | None = None  # of packed sequences, as cu_seqlens_k over the flattened batch
+    where: str | None = None
+    labels: dict[str, Tensor] | None = None
+    present: Tensor | None = None  # (batch, keys), and 0 in the padding
+    tensor: Tensor | None = None  # (batch, heads, queries, keys), for a mask that nothing else says
 
     @property
     def ndim(self) -> int:
@@ -70,7 +76,9 @@ class Visible(NamedTuple):
         if (spans := self.spans) is not None:
             own = spans.queries[1::3] - spans.queries[::3] - (q_length - kept)
             spans = Spans(query_starts(own, kept), spans.keys, spans.rows)
-        return Visible(self.band, (batch, kept, kv_length), self.written, spans, self.starts)
+        tensor = None if self.tensor is None else self.tensor[index]
+        rest = (self.starts, self.where, self.labels, self.present, tensor)
+        return Visible(self.band, (batch, kept, kv_length), self.written, spans, *rest)
 
     # As a plain tuple, it would answer the rest with an error about tuples, or with a wrong value.
 
