@@ -18,6 +18,7 @@ RULES = {
     "SIGNAL_BEFORE_FENCE": "signals a barrier after using TMEM: tcgen05.fence::before_thread_sync is missing",
     "OPERATION_BEFORE_FENCE": "uses TMEM after waiting at a barrier: tcgen05.fence::after_thread_sync is missing",
     "MISSING_PROXY_FENCE": "has an MMA or TMA read ordinary stores near SMEM byte {0}: fence.proxy.async is missing",
+    "GATHER_BEFORE_FENCE": "issues an MMA after waiting for a gathered tile: fence.proxy.async is missing",
     "EXIT_BEFORE_BULK_WAIT": "exits while a TMA store may still read its SMEM: cp.async.bulk.wait_group is missing",
     "ALLOCATION_SIZE": "allocates {0} TMEM columns, which is not a power of two from 32 to 512",
     "ALLOCATION_AFTER_RELINQUISH": "allocates TMEM after the CTA gave up its right to",

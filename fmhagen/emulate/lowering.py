@@ -151,6 +151,12 @@ def _mbarrier_arrive(op: Instruction) -> str:
     return _address(where) + call(hook, CTA, "emu_at", amount)
 
 
+@_lowers(rf"cp\.async\.mbarrier\.arrive{_SHARED}\.b64")
+def _arrive_after_gather(op: Instruction) -> str:
+    # It counts as no arrival, and only holds the phase open, as TMA's bytes do.
+    return _address(op.operands[0]) + call("emu_gathered", CTA, "emu_at") + str(op)
+
+
 @_lowers(rf"mbarrier\.try_wait\.parity{_ORDER}{_SHARED}\.b64")
 def _mbarrier_wait(op: Instruction) -> str:
     done, where, parity = op.operands[:3]

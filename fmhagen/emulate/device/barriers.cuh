@@ -85,7 +85,7 @@ HOOK void emu_mbarrier_init(Cta* cta, u32 address, u32 count) {
   address = in_own_window(address);
   Mbarrier& barrier = mbarrier_slot(cta, address);
   require(cta, !barrier.count || barrier.address == address, MBARRIERS_TOO_SCATTERED, address - cta->smem_begin);
-  barrier = {address, count, {0}, {0}};
+  barrier = {address, count, {0}, {0}, {0}};
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count) : "memory");
 }
 
@@ -117,6 +117,7 @@ HOOK void emu_mbarrier_wait(Cta* cta, u32 address, u32 parity) {
   block_until(cta, stand, [&] { return has_completed(address, parity); });
   u32 phases = phases_arrived(barrier);
   if ((phases ^ parity) & 1) atomicMax_block(&barrier.phases_seen.value, phases);
+  if (barrier.follows_gathers.get()) debts(cta) |= FENCE_PROXY;
   after_wait(cta);
 }
 
@@ -156,10 +157,22 @@ HOOK void emu_smem_store(Cta* cta, u32 address) {
   pages |= bit;
 }
 
-HOOK void emu_proxy_fence(Cta* cta) {
-  Reconverge at_return;
+__device__ inline void forget_stores(Cta* cta) {
   for (u32 word = 0; word < SMEM_PAGES / 32; word++) {
     u32& pages = cta->threads[threadIdx.x].unfenced_pages[word];
     for (; pages; pages &= pages - 1) atomicSub_block(&cta->unfenced_writers[word * 32 + __ffs(pages) - 1].value, 1);
   }
+}
+
+HOOK void emu_proxy_fence(Cta* cta) {
+  Reconverge at_return;
+  forget_stores(cta);
+  debts(cta) &= ~FENCE_PROXY;
+}
+
+// A thread cannot fence a cp.async that has not landed. So whoever waits at this barrier owes the fence, for all of it.
+HOOK void emu_gathered(Cta* cta, u32 address) {
+  Reconverge at_return;
+  forget_stores(cta);
+  initialized_mbarrier(cta, in_own_window(address)).follows_gathers.set(1);
 }

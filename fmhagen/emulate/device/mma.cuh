@@ -89,6 +89,7 @@ __device__ inline void enqueue(Cta* cta, const Command& command) {
 HOOK void emu_mma(Cta* cta, u32 d, u64 a, u32 a_in_tmem, u64 b, u32 shape, u32 disabled_lanes, u32 accumulate) {
   before_tensor_operation(cta);
   require(cta, __popc(__activemask()) == 1, SECOND_ISSUER, threadIdx.x, threadIdx.x ^ 1);
+  require(cta, cta->lenient || !(debts(cta) & FENCE_PROXY), GATHER_BEFORE_FENCE);
   Command mma{a_in_tmem ? Command::MMA_FROM_TMEM : Command::MMA_FROM_SMEM, d, shape, accumulate, a, b};
   check_shape(cta, mma);
   require(cta, !disabled_lanes && !(d >> 16) && !(a_in_tmem && a >> 16), MMA_LANES);

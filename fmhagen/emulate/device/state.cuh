@@ -47,6 +47,7 @@ constexpr u32 STAND_DETAIL = (1u << 24) - 1;
 struct Mbarrier {
   u32 address, count;
   Atomic<u32> arrivals, phases_seen;
+  Atomic<u32> follows_gathers;
 };
 
 struct Command {
@@ -58,7 +59,7 @@ struct Command {
 };
 
 // The waits and fences that a thread owes before its next signal or tensor-memory operation.
-enum Debt : u32 { WAIT_LD = 1, WAIT_ST = 2, FENCE_BEFORE = 4, FENCE_AFTER = 8 };
+enum Debt : u32 { WAIT_LD = 1, WAIT_ST = 2, FENCE_BEFORE = 4, FENCE_AFTER = 8, FENCE_PROXY = 16 };
 
 struct BulkStore {
   u64 tensor_map;
