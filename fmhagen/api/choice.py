@@ -24,34 +24,41 @@ class Schedule(NamedTuple):
 Schedules = tuple[Schedule, ...]
 Band = tuple[int | None, int | None]
 
+
+class Choice(NamedTuple):
+    """What a call's options say about its schedule."""
+
+    band: Band
+    decode: bool | None
+    split: bool  # whether it gives num_splits
+    adjusts_scores: bool  # by a softcap, a score, a condition or an attn_mask
+
+
 PLANNED = (Schedule(False, "planned"),)
 STATIC = {decode: (Schedule(decode, "static"),) for decode in (False, True)}
 DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in (False, True)}
+BY_LENGTHS = {few: PLANNED + STATIC[few] + STATIC[not few] for few in (False, True)}
 FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 
-def schedules_for(
-    given: Tensors, band: Band, decode: bool | None, split: bool, adjusts_scores: bool, patterned: bool = False
-) -> Schedules:
+def schedules_for(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:
     """Those that serve a call, the best first. The rest are for other architectures, and for bundles that lack it."""
-    varlen = "cu_seqlens_q" in given
+    (band, decode, split, adjusts_scores), varlen = choice, "cu_seqlens_q" in given
     if "indices" in given:  # such a kernel splits keys by itself
         return (STATIC if varlen else DYNAMIC)[False]
     if decode is not None:
         return (STATIC if varlen else DYNAMIC)[bool(decode)]
-    shape = given["q"].shape
-    few = shape[-3] <= DECODE_TOKENS * (given["cu_seqlens_q"].numel() - 1 if varlen else 1)
+    few = q[-3] <= DECODE_TOKENS * (given["cu_seqlens_q"].numel() - 1 if varlen else 1)
     if varlen or "seqlens_k" in given:  # only the GPU knows the lengths
-        return PLANNED + (STATIC[True] if split else STATIC[few] + STATIC[not few])
+        return PLANNED + STATIC[True] if split else BY_LENGTHS[few]
     if few:
         return DYNAMIC[True]
     if split:
         return PLANNED + STATIC[True]
-    keys = given["k"].shape
-    usual = PLANNED + DYNAMIC[False] if _plan_pays(shape, keys, band) else DYNAMIC[False] + PLANNED
-    if adjusts_scores or patterned or band[0] is not None or max(shape[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
+    usual = PLANNED + DYNAMIC[False] if _plan_pays(q, k, band) else DYNAMIC[False] + PLANNED
+    if adjusts_scores or band[0] is not None or max(q[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
         return usual
-    return FOUR_TEAMS + usual if keys[-3] <= SHORT_KEYS else usual + FOUR_TEAMS
+    return FOUR_TEAMS + usual if k[-3] <= SHORT_KEYS else usual + FOUR_TEAMS
 
 
 def _plan_pays(q: tuple[int, ...], k: tuple[int, ...], band: Band) -> bool:

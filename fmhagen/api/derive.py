@@ -13,7 +13,7 @@ import yaml
 from pydantic import ValidationError
 from torch import Tensor
 
-from fmhagen.api.choice import Schedules, schedules_for
+from fmhagen.api.choice import Choice, Schedules, schedules_for
 from fmhagen.codegen.check import plan_document, try_plan
 from fmhagen.codegen.model.arguments import forward_arguments
 from fmhagen.codegen.model.attention import read_attention
@@ -76,18 +76,9 @@ class Traits(NamedTuple):
     bias: bool
 
 
-def _schedules(given: Tensors, options: Options) -> Schedules:
-    adjusts_scores, patterned = bool(options.softcap or options.score), bool(options.where) or "attn_mask" in given
-    return schedules_for(given, options[:2], options.decode, options.num_splits is not None, adjusts_scores, patterned)
-
-
-def still_hold(traits: Traits, given: Tensors, options: Options) -> bool:
-    """Whether a call has the traits of another of its kind. Its head dims are left for the kernel to compare."""
-    return (
-        _schedules(given, options) == traits.schedules
-        and _is_front_of(given["v"], given["k"]) == traits.v_is_k
-        and (traits.page_size is None or traits.page_size == given["k"].shape[1])
-    )
+def choice_of(given: Tensors, options: Options) -> Choice:
+    adjusts_scores = bool(options.softcap or options.score or options.where) or "attn_mask" in given
+    return Choice(options[:2], options.decode, options.num_splits is not None, adjusts_scores)
 
 
 def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Traits:
@@ -110,7 +101,7 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             dtype=q.dtype,
             head_dim_qk=int(q.shape[-1]),
             head_dim_v=int(v.shape[-1]),
-            v_is_k=by_address and _is_front_of(v, k),
+            v_is_k=by_address and is_front_of(v, k),
             band=(options.left, options.right),
             align=options.align,
             where=options.where,
@@ -124,7 +115,7 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             varlen="cu_seqlens_q" in given,
             padded="seqlens_k" in given,
             page_size=int(k.shape[1]) if "page_table" in given else None,
-            schedules=_schedules(given, options),
+            schedules=schedules_for(given, q.shape, k.shape, choice_of(given, options)),
             lse=options.return_lse or options.backward,
             backward=options.backward,
             bias=options.bias,
@@ -283,7 +274,7 @@ def _page_rows(page_size: int) -> int:
     return 1 if page_size % fewest else math.gcd(page_size, most)
 
 
-def _is_front_of(v: Tensor, k: Tensor) -> bool:
+def is_front_of(v: Tensor, k: Tensor) -> bool:
     if v.data_ptr() != k.data_ptr():
         return False
     # Empty and meta tensors have no address to go by.

@@ -57,19 +57,21 @@ def attention(
     `out` is written in place and returned. Such a call has no gradient.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
-    given = {"q": q, "k": k, "v": v}
-    if parameters is not None or not (sinks is cu_seqlens_q is cu_seqlens_k is seqlens_k is page_table is out is None):
-        given |= gather(
-            sinks=sinks,
-            parameters=parameters,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            seqlens_k=seqlens_k,
-            page_table=page_table,
-            out=out,
-        )
-    if labels is not None or attn_mask is not None or indices is not None:
-        given |= gather(labels=labels, attn_mask=attn_mask, indices=indices)
+    given = {"q": q, "k": k, "v": v}  # a serving step has no time for `gather`
+    if sinks is not None:
+        given["sinks"] = sinks
+    if cu_seqlens_q is not None:
+        given["cu_seqlens_q"] = cu_seqlens_q
+    if cu_seqlens_k is not None:
+        given["cu_seqlens_k"] = cu_seqlens_k
+    if seqlens_k is not None:
+        given["seqlens_k"] = seqlens_k
+    if page_table is not None:
+        given["page_table"] = page_table
+    if out is not None:
+        given["out"] = out
+    if not (parameters is labels is attn_mask is indices is None):
+        given |= gather(parameters=parameters, labels=labels, attn_mask=attn_mask, indices=indices)
     # A tuple is quicker than Options.
     options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
     if deterministic is not None or where is not None:

@@ -8,7 +8,8 @@ from typing import cast
 
 import torch
 
-from fmhagen.api.derive import Options, Traits, document_of, explained, still_hold, traits_of
+from fmhagen.api.choice import schedules_for
+from fmhagen.api.derive import Options, Traits, choice_of, document_of, explained, is_front_of, traits_of
 from fmhagen.codegen.model.arguments import SPEC_KEYS
 from fmhagen.codegen.spec.document import Document
 from fmhagen.codegen.spec.errors import SpecError
@@ -42,10 +43,19 @@ def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Prep
     kernel = _KERNELS.get(traits) or _load(traits, given)
     checked = kernel.recipe(given, (traits.lse, options.num_splits))
     recipe, resize = checked.then(Recipe.heads_first) if heads_first else checked
+    choice, run = choice_of(given, options), kernel.run
 
     def resized(given: Tensors, shapes: Shapes) -> Call | None:
-        recipe = resize(given, shapes) if resize and still_hold(traits, given, options) else None
-        return kernel.bound(recipe) if recipe else None
+        """Of a call's traits, only these and its head dims can differ within a kind. Its first tensors are q and k."""
+        recipe = resize and resize(given, shapes)
+        if (
+            recipe is None
+            or schedules_for(given, shapes[0], shapes[1], choice) != traits.schedules
+            or is_front_of(given["v"], given["k"]) != traits.v_is_k
+            or (traits.page_size and traits.page_size != shapes[1][1])
+        ):
+            return None
+        return functools.partial(run, recipe)
 
     return Prepared(kernel.bound(recipe), resized)
 

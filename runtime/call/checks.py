@@ -29,7 +29,11 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
             raise no_backward(interface, key)
         if key != masks.KEY:
             _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
-    check_sizes(interface, sizes, sources)
+    check_heads(sizes["heads_q"], sizes["heads_kv"])
+    if interface.page:
+        check_pages(interface.page, sizes["page_size"], sizes["max_pages"])
+    if interface.patterned:
+        check_positions(sizes, sources)
     if masks.KEY in declared:
         sizes |= masks.sizes_of(mask_layout(given[masks.KEY], sizes))
     if interface.v_is_k and "v" in given:
@@ -170,22 +174,20 @@ def _check_shape(
     raise ValueError(f"{key} has shape {tuple(shape)}, and must be {wanted}{where}")
 
 
-def check_sizes(interface: Interface, sizes: Sizes, sources: Mapping[str, str] | None = None) -> None:
-    """`sources` name the tensor that first had each dimension."""
-    heads_q, heads_kv = sizes["heads_q"], sizes["heads_kv"]
+def check_heads(heads_q: int, heads_kv: int) -> None:
     if heads_q % heads_kv if heads_kv else heads_q:
         raise ValueError(f"q has {heads_q} heads, which is no multiple of k's {heads_kv}")
-    if interface.page:
-        page_size, pages = sizes["page_size"], sizes["max_pages"]
-        if page_size % interface.page or not page_size:
-            raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {interface.page}")
-        if pages * page_size >= 2**31:
-            raise ValueError(f"page_table has {pages} pages for a sequence, which makes 2^31 keys or more")
-    if interface.patterned:
-        _check_positions(sizes, sources or {})
 
 
-def _check_positions(sizes: Sizes, sources: Mapping[str, str]) -> None:
+def check_pages(page: int, page_size: int, max_pages: int) -> None:
+    if page_size % page or not page_size:
+        raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {page}")
+    if max_pages * page_size >= 2**31:
+        raise ValueError(f"page_table has {max_pages} pages for a sequence, which makes 2^31 keys or more")
+
+
+def check_positions(sizes: Sizes, sources: Mapping[str, str]) -> None:
+    """Under a condition or an attn_mask. `sources` name the tensor that first had each dimension."""
     counts = {dim: sizes[dim] for dim in ("seq_q", "seq_k", "tokens_q", "tokens_k") if dim in sizes}
     if "pages" in sizes:
         counts["max_pages * page_size"] = positions = sizes["max_pages"] * sizes["page_size"]

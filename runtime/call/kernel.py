@@ -10,9 +10,9 @@ import torch
 
 from fmhagen.runtime.call import checks
 from fmhagen.runtime.call.allocation import Allocate, allocator_on
-from fmhagen.runtime.call.memo import Memo, Prepared
+from fmhagen.runtime.call.memo import Memo, Prepared, Resize
 from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
-from fmhagen.runtime.call.resize import Resizer
+from fmhagen.runtime.call.resize import resizer
 from fmhagen.runtime.call.tensors import Tensors, check_apart, check_memory, gather
 from fmhagen.runtime.interface import Interface, Sizes
 from fmhagen.runtime.partial import Partial
@@ -51,7 +51,7 @@ class Loaded:
 class Kernel(Loaded):
     """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
 
-    _resizers: dict[object, Resizer] = field(default_factory=dict, init=False, repr=False)
+    _resizers: dict[object, Resize[Recipe]] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(
         self,
@@ -89,8 +89,8 @@ class Kernel(Loaded):
             declared = checks.declarations(self.interface, given, self.spec_keys)
             if any(argument.access == "whole" for argument in declared.values()):
                 return Prepared(recipe)
-            self._resizers[kind] = Resizer(self.interface, {key: declared[key] for key in given}, recipe, num_splits)
-        return Prepared(recipe, self._resizers[kind].recipe)
+            self._resizers[kind] = resizer(self.interface, {key: declared[key] for key in given}, recipe, num_splits)
+        return Prepared(recipe, self._resizers[kind])
 
     def bound(self, recipe: Recipe) -> Call:
         return functools.partial(self.run, recipe)

@@ -44,9 +44,9 @@ class Memo(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._warm: dict[object, list[tuple[Guard, object, T]]] = {}  # by outline: the options, keys and shapes
+        self._warm: dict[object, list[tuple[object, Guard, object, T]]] = {}  # by outline: a hash of kind and shapes
         self._kinds: dict[object, list[tuple[Guard, Resize[T]]]] = {}  # by the options and keys
-        self._seen: set[int] = set()  # the hashes of outlines that were resized to
+        self._seen: set[int] = set()  # the outlines that were resized to
 
     def recall(self, work_out: Callable[[Tensors, Options], Prepared[T]], given: Tensors, options: Options) -> T:
         """The value of `work_out(given, options)`."""
@@ -57,29 +57,28 @@ class Memo(Generic[T]):
     ) -> T | None:
         """None unless the tensors are plain. A guard compares all that decides this, and only plain kinds are kept."""
         tensors = given.values()
-        outline: tuple[Any, ...]
         try:
             # The options' types count, as True == 1. Reading the shapes stops a nested tensor, which aborts a guard.
-            outline = (work_out, is_grad_enabled(), *options, *map(type, options), *given, *map(_shape_of, tensors))
-            alike = self._warm.get(outline, ())
+            kind = (work_out, is_grad_enabled(), options, *map(type, options), *given)
+            shapes = [*map(_shape_of, tensors)]
+            outline = hash((kind, *shapes))
         except (AttributeError, RuntimeError, TypeError):  # the checks will name the argument to blame
             return work_out(given, options).value if are_plain(given) else None
-        for guard, placement, known in alike:
-            if guard(*tensors) and _placement(given) == placement:
+        for its_kind, guard, placement, known in self._warm.get(outline, ()):
+            if its_kind == kind and guard(*tensors) and _placement(given) == placement:
                 return known
 
-        kind, shapes = outline[: -len(given)], outline[-len(given) :]
         for guard, resize in self._kinds.get(kind, ()):
             if guard(*tensors) and (value := resize(given, shapes)) is not None:
-                if self._is_repeated(hash(outline)):  # many shapes never are, and would not repay a guard
-                    _keep(self._warm, outline, (_guard_of(tensors, exact=True), _placement(given), value))
+                if self._is_repeated(outline):  # many shapes never are, and would not repay a guard
+                    _keep(self._warm, outline, (kind, _guard_of(tensors, exact=True), _placement(given), value))
                 return value
 
         if not are_plain(given):
             return None
         prepared = work_out(given, options)
         if not given["q"].is_meta:  # whose addresses tell nothing
-            _keep(self._warm, outline, (_guard_of(tensors, exact=True), _placement(given), prepared.value))
+            _keep(self._warm, outline, (kind, _guard_of(tensors, exact=True), _placement(given), prepared.value))
             if prepared.resize and prepared.resize(given, shapes) is not None:
                 _keep(self._kinds, kind, (_guard_of(tensors, exact=False), prepared.resize))
         return prepared.value
@@ -89,12 +88,12 @@ class Memo(Generic[T]):
         self._kinds.clear()
         self._seen.clear()
 
-    def _is_repeated(self, outline_hash: int) -> bool:
-        if outline_hash in self._seen:
+    def _is_repeated(self, outline: int) -> bool:
+        if outline in self._seen:
             return True
         if len(self._seen) >= _MOST_KEYS:
             self._seen.clear()
-        self._seen.add(outline_hash)
+        self._seen.add(outline)
         return False
 
 

@@ -33,28 +33,22 @@ class Recipe:
     layouts: bytes | None  # None where there is nothing to launch: on meta, or as TMA cannot describe an empty tensor
     returned: int  # how many tensors: out, out and lse, or those of a Partial
 
-    def resized(
-        self, reaches: Sequence[tensors.Reach], allocations: Sequence[Allocation | None], layouts: bytes | None
-    ) -> "Recipe":
-        """What `dataclasses.replace` would give, in a fraction of its time."""
-        return Recipe(
-            self.device,
-            self.sm_count,
-            self.scale,
-            self.more_scalars,
-            reaches,
-            self.inputs,
-            self.copies,
-            allocations,
-            layouts,
-            self.returned,
-        )
-
     def heads_first(self) -> "Recipe":
         """The same call, with the `out` that it allocates transposed to (batch, heads, seq, dim)."""
         out, *others = self.allocations
         out = out and (*Layout(*out[:2]).heads_first(), out[2])
-        return self.resized(self.reaches, [out, *others], self.layouts)
+        return Recipe(  # `dataclasses.replace` takes several times as long
+            self.device,
+            self.sm_count,
+            self.scale,
+            self.more_scalars,
+            self.reaches,
+            self.inputs,
+            self.copies,
+            [out, *others],
+            self.layouts,
+            self.returned,
+        )
 
 
 def recipe_for(

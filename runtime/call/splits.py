@@ -2,49 +2,41 @@
 
 import functools
 
-from fmhagen.runtime.arithmetic import ceil_div
+from fmhagen.runtime.arithmetic import ceil_div, formula
 from fmhagen.runtime.interface import Interface, Sizes
 
 # What a split costs beyond its keys, in KV tiles: filling the pipeline, and writing its result.
 _SPLIT_COST = 2
 _COMBINE_COST = 2  # likewise, of the second kernel, which one split does without
-_MOST_SPLIT_WAVES = 3  # of tiles with chosen keys
 _HEAD_MULTIPLE = 8  # the rows that one query takes in a tile are its group of heads, rounded up to this
+_MOST_WAVES = 3  # of tiles with chosen keys that are split. More are a prefill, whose splits would take much memory
 
 
 def splits_for(interface: Interface, sizes: Sizes, sm_count: int) -> int:
-    if "chosen" in sizes:
-        return _splits_of_chosen(interface, sizes, sm_count)
-    batch, heads_kv = sizes["batch"], sizes["heads_kv"]
-    seq_q, seq_k = sizes.get("seq_q") or ceil_div(sizes["tokens_q"], batch), keys_a_sequence(sizes)
-    rows = seq_q * _HEAD_MULTIPLE * ceil_div(sizes["heads_q"] // heads_kv, _HEAD_MULTIPLE)
-    q_tiles = batch * heads_kv * ceil_div(rows, interface.tile_q)
-    return _quickest(q_tiles, ceil_div(_keys_in_reach(interface, seq_q, seq_k), interface.tile_kv), sm_count)
+    q_tiles, kv_tiles = (formula(text, frozenset(sizes))(sizes) for text in tile_counts(interface, sm_count))
+    return quickest(q_tiles, kv_tiles, sm_count)
 
 
-def _splits_of_chosen(interface: Interface, sizes: Sizes, sm_count: int) -> int:
-    """A tile is one token's heads. A prefill is left whole, as its splits would take fp32 memory for every row."""
-    tokens, heads_kv = sizes.get("tokens_q") or sizes["batch"] * sizes["seq_q"], sizes["heads_kv"]
-    q_tiles = tokens * heads_kv * ceil_div(sizes["heads_q"] // heads_kv, interface.tile_q)
-    if q_tiles > _MOST_SPLIT_WAVES * sm_count:
-        return 1
-    return _quickest(q_tiles, ceil_div(sizes["chosen"], interface.tile_kv), sm_count)
+def tile_counts(interface: Interface, sm_count: int) -> tuple[str, str]:
+    """Formulas for the Q tiles of a call, and for the KV tiles of each that may be shared out.
 
-
-def keys_a_sequence(sizes: Sizes) -> int:
-    """Packed sequences are taken to be of their mean length, and caches to be full."""
-    if "pages" in sizes:
-        return sizes["max_pages"] * sizes["page_size"]
-    return sizes["seq_k"] if "seq_k" in sizes else ceil_div(sizes["tokens_k"], sizes["batch"] or 1)
-
-
-def _keys_in_reach(interface: Interface, seq_q: int, seq_k: int) -> int:
-    reach = interface.mask.open_side
-    return seq_k if reach is None else min(seq_k, seq_q + reach)
+    Packed sequences are taken to be of their mean length, and caches to be full.
+    """
+    dims, tile_q, tile_kv = interface.dims, interface.tile_q, interface.tile_kv
+    if "chosen" in dims:  # a tile is one token's heads
+        tokens = "tokens_q" if interface.varlen else "batch * seq_q"
+        q_tiles = f"{tokens} * heads_kv * ceil_div(heads_q // heads_kv, {tile_q})"
+        return q_tiles, f"ceil_div(chosen, {tile_kv}) * min({_MOST_WAVES * sm_count} // ({q_tiles}), 1)"
+    seq_q = "ceil_div(tokens_q, batch)" if interface.varlen else "seq_q"
+    keys = "max_pages * page_size" if "pages" in dims else "seq_k" if "seq_k" in dims else "ceil_div(tokens_k, batch)"
+    if (reach := interface.mask.open_side) is not None:
+        keys = f"min({keys}, {seq_q} + {reach})"
+    rows = f"{seq_q} * {_HEAD_MULTIPLE} * ceil_div(heads_q // heads_kv, {_HEAD_MULTIPLE})"
+    return f"batch * heads_kv * ceil_div({rows}, {tile_q})", f"ceil_div({keys}, {tile_kv})"
 
 
 @functools.lru_cache(maxsize=1024)
-def _quickest(q_tiles: int, kv_tiles: int, sm_count: int) -> int:
+def quickest(q_tiles: int, kv_tiles: int, sm_count: int) -> int:
     def steps(splits: int) -> int:
         waves = ceil_div(q_tiles * splits, sm_count)
         return waves * (ceil_div(kv_tiles, splits) + _SPLIT_COST) + _COMBINE_COST * (splits > 1)

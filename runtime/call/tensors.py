@@ -69,7 +69,7 @@ def reaches_of(given: Tensors) -> list[Reach]:
     holding = {key: tensor for key, tensor in given.items() if tensor.numel() and not tensor.is_meta}
     for key, tensor in holding.items():
         if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
-            raise ValueError(f"{key} has no memory: its storage was freed, or it only stands for another tensor")
+            raise _no_memory(key)
     return [(key, span_of(tensor.shape, tensor.stride()), tensor.itemsize) for key, tensor in holding.items()]
 
 
@@ -78,7 +78,14 @@ def check_memory(given: Tensors, reaches: Iterable[Reach]) -> None:
     for key, span, itemsize in reaches:
         tensor = given[key]
         if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * itemsize:
-            raise ValueError(f"{key} has no memory for all of its values: its storage was freed or shrunk")
+            raise _no_memory(key)
+
+
+def _no_memory(key: str) -> ValueError:
+    return ValueError(
+        f"{key} has no memory for all of its values: its storage was freed or shrunk, "
+        "or it only stands for another tensor"
+    )
 
 
 def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -123,7 +123,7 @@ SPOILERS = [
     lambda t, rng, call: t.new_empty(*t.shape, 2)[..., 0],
     lambda t, rng, call: t.new_empty(*t.shape[:-1], t.shape[-1] + 4)[..., :-4],
     lambda t, rng, call: t[:1].expand(t.shape),
-    lambda t, rng, call: t[..., :1].expand(*t.shape[:-1], 2**27) if t.dim() == 2 else t,
+    lambda t, rng, call: t[..., :1].expand(*t.shape[:-1], 2**27) if t is call.get("page_table") else t,
     lambda t, rng, call: t.detach().requires_grad_(t.is_floating_point()),
     lambda t, rng, call: with_storage_of(0, t),
     lambda t, rng, call: with_storage_of(0.5, t),

@@ -247,3 +247,22 @@ def test_merge_refuses_what_does_not_fit():
         fmhagen.merge(part)
     with pytest.raises(ValueError, match=r"parts\[1\].out is \(2, 1, 4, 16\)"):
         fmhagen.merge([part, kernel(Q[:, :1], K, V)])
+
+
+@pytest.mark.parametrize(("tokens", "heads", "splits"), [(1, 64, 16), (33, 64, 4), (33, 128, 2), (400, 64, 1)])
+def test_chosen_keys_are_split_by_their_number_and_scratch_may_have_formulas(tokens, heads, splits):
+    fake = TorchAttention(**taking(decode=True), tile_q=64, tile_kv=64)
+    declared = fake.interface.arguments
+    arguments = {name: declared[name] for name in "qkv"} | {
+        "indices": ("input", "int32", ("batch", "seq_q", "chosen"), "rows"),
+        **declared,
+        "lists": ("scratch", "int32", ("steps",), "whole"),
+    }
+    changes = {"arguments": arguments, "sizes": {"steps": "splits + ceil_div(chosen, 64)"}}
+    fake = TorchAttention(**fake.interface.model_dump() | changes)
+    fake.run = lambda given, scale: None
+    kernel, indices = fake.kernel(), torch.zeros(1, tokens, 2048, dtype=torch.int32)
+    for seq_k in (9, 10):  # checked in full, and then resized
+        q, k = (torch.zeros(1, *shape, 16, dtype=torch.bfloat16) for shape in ((tokens, heads), (seq_k, 1)))
+        kernel(q, k, k.clone(), indices=indices)
+        assert (len(fake.given["splits"]), len(fake.given["lists"])) == (splits, splits + 32)
