@@ -11,7 +11,7 @@ from fmhagen.codegen.spec import conditions, expressions
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.interface import Interface, Mask, member_of
 
-HIDING_BIAS = -2e38  # at or below which a bias hides its key
+HIDING_BIAS = -2.1e38  # at or below which a bias hides its key
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "+": torch.add,

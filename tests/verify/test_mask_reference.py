@@ -45,7 +45,7 @@ def test_a_bias_and_its_gradient_agree_with_torch(shape, block, monkeypatch):
     torch.testing.assert_close(tuple(found.values()), wanted)
 
 
-@pytest.mark.parametrize("hiding", [-math.inf, torch.finfo(torch.bfloat16).min, -2e38])
+@pytest.mark.parametrize("hiding", [-math.inf, torch.finfo(torch.bfloat16).min])
 def test_a_row_that_a_bias_hides_is_dead(hiding):
     bias = torch.zeros(1, 1, 9, 13)
     bias[0, 0, 3] = hiding

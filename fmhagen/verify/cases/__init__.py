@@ -65,6 +65,10 @@ def _has_mask_tensors(interface: Interface) -> bool:
     return bool(mask_tensors_of(interface))
 
 
+def _has_mask_strides(interface: Interface) -> bool:
+    return any(len(interface.arguments[name].caller_dims) > 1 for name in mask_tensors_of(interface))
+
+
 def _can_be_long(interface: Interface) -> bool:
     """A bias's gradient is quadratic."""
     return interface.where is not None and "d_attn_mask" not in interface.arguments
@@ -123,7 +127,7 @@ _ALL = (
     Case(views.unaddressable_views),
     Case(views.large_offsets),
     Case(mask_views.mask_views, _has_mask_tensors),
-    Case(mask_views.mask_offsets, _has_mask_tensors),
+    Case(mask_views.mask_offsets, _has_mask_strides),
     Case(sequences.lengths, _has_lengths),
     Case(sequences.short_sequences, only="forward"),
     Case(sequences.mixed_steps, lambda interface: interface.planned, only="forward"),

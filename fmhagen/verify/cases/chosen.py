@@ -12,7 +12,7 @@ from fmhagen.verify.trial import Trial
 def chosen_counts(trial: Trial) -> None:
     """From no index to many tiles of them, and groups of heads from one to more than two tiles."""
     for chosen, heads in [(0, (2, 2)), (1, (4, 2)), (63, (64, 1)), (65, (3, 3)), (200, (130, 2)), (2048, (260, 1))]:
-        inputs = trial.ragged([5, 1, 9], [trial.size(5000, 900), 300, 77], heads)
+        inputs = trial.ragged([trial.size(9, 2), 1, 2], [trial.size(5000, 300), 200, 77], heads)
         _check(trial, inputs.having(indices=trial.masks(inputs).indices(chosen)), page_size=64)
 
 

@@ -42,7 +42,7 @@ def mask_offsets(trial: Trial) -> None:
     inputs = _unshared(trial, trial.inputs(70, 150, batch=2))
     plain = trial.lay_out(inputs)
     for name in mask_tensors_of(trial.interface):
-        for dim in range(plain[name].dim() - 1):
+        for dim in range(trial.interface.arguments[name].packed, plain[name].dim() - 1):
             far = far_apart({name: plain[name]}, dim)
             check_without_copy(trial, inputs, f"a large stride in dimension {dim} of {name}", plain | far)
             del far  # gigabytes

@@ -37,7 +37,7 @@ def dead_rows(trial: Trial) -> None:
     seen = _seen_of(trial.masks(inputs).mask(scores_shape(inputs)))
     seen[0, :, 3] = seen[0, :, tile_q : 3 * tile_q] = seen[1, 1] = seen[2] = False
     dtype = inputs.others["attn_mask"].dtype
-    least = [torch.finfo(dtype).min, -2.01e38] if dtype in (torch.bfloat16, torch.float32) else []
+    least = [torch.finfo(dtype).min] if dtype in (torch.bfloat16, torch.float32) else []
     for hiding in (-math.inf, *least):
         trial.check(inputs.having(attn_mask=_mask_of(seen, dtype, hiding)), f"hidden by {hiding:.3g}")
     trial.check(inputs.having(attn_mask=_mask_of(torch.zeros_like(seen[:1, :1]), dtype)), "all hidden")

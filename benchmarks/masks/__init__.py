@@ -1,0 +1,1 @@
+"""Conditions, mask tensors and chosen keys, each beside what a user would otherwise run."""
