@@ -15,12 +15,12 @@ from torch import Tensor
 
 import fmhagen
 from benchmarks.backward import shelter
-from benchmarks.grid import OURS
+from benchmarks.grid import GEMM, OURS
 from benchmarks.masks import peers
 from benchmarks.masks.check import Checker
 from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured
-from benchmarks.masks.rows import BACKENDS, FLEX, FLEX_WITH_MASK, GEMM, RAGGED, Row
+from benchmarks.masks.rows import BACKENDS, FLEX, FLEX_WITH_MASK, RAGGED, Row
 from benchmarks.measure import GEMM_FLOPS, gemm_contender
 from fmhagen.bench import timing
 from fmhagen.runtime.errors import KernelError
@@ -70,21 +70,20 @@ class Bench:
         if row not in self._checkers:
             self._checkers[row] = Checker(problem)
         for direction in row.directions:
-            replays, figures = {}, {}
+            calls, entries, figures = {}, {}, {}
             for name in (OURS, *self._peers(row)):
                 with self._recorded(measured, name, direction):
                     if enter := self._entrants(name, problem).get(direction):
-                        entry = enter()
+                        entries[name] = entry = enter()  # a graph does not keep its inputs alive
                         scratch, replay = scratch_of(entry.call), replay_of(entry.call)
-                        replays[name] = (replay or entry.call, entry)  # a graph does not keep its inputs alive
-                        figures[name] = {"graphed": bool(replay), "scratch_bytes": scratch}
+                        calls[name] = replay or entry.call
+                        figures[name] = functools.partial(
+                            Figure, work=entry.work, misses=entry.misses, graphed=bool(replay), scratch_bytes=scratch
+                        )
                 if measured.failures and not self.works():
                     return measured
-            seconds = timing.compare({name: call for name, (call, _) in replays.items()}, METHOD)
-            measured.figures[direction] = {
-                name: Figure(seconds=seconds[name], work=entry.work, misses=entry.misses, **figures[name])
-                for name, (_, entry) in replays.items()
-            }
+            seconds = timing.compare(calls, METHOD)
+            measured.figures[direction] = {name: figure(seconds=seconds[name]) for name, figure in figures.items()}
         del self._checkers[row]
         return measured
 
@@ -97,7 +96,7 @@ class Bench:
     def _entrants(self, name: str, problem: Problem) -> dict[str, Callable[[], Entry]]:
         """By direction. A backward reuses its forward's block mask."""
         if name == GEMM:
-            return dict.fromkeys(problem.row.directions, lambda: Entry(*gemm_contender().values(), GEMM_FLOPS, []))
+            return dict.fromkeys(problem.row.directions, lambda: Entry(gemm_contender()[GEMM], GEMM_FLOPS, []))
         steps = {"forward": _forward, "backward": _backward}
         directions = ("forward",) if name == FLEX_WITH_MASK else problem.row.directions
         checker = self._checkers[problem.row]

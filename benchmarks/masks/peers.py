@@ -60,7 +60,7 @@ class Flex:
     def prebuilt(self, problem: Problem) -> Attend:
         def call() -> Tensor:
             q, k, v = (tensor.transpose(1, 2) for tensor in problem.operands)
-            return cast(Tensor, self._attend(q, k, v, block_mask=self._mask)).transpose(1, 2)
+            return self._attend(q, k, v, block_mask=self._mask).transpose(1, 2)
 
         return call
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks.grid import GEMM
+
 RAGGED = "ragged"
 FLEX, FLEX_WITH_MASK = "Flex", "Flex with create_block_mask"
 BACKENDS = ("cuDNN", "efficient")  # of torch's fused ones, flash takes no mask
-GEMM = "GEMM"
 
 MODEL_WIDTH = 2048
 CHUNK, IMAGE, WINDOW, SINK_KEYS = 2048, 256, 1024, 4

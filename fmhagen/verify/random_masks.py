@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +37,7 @@ class RandomMasks:
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that the interface takes."""
-        makers = {"attn_mask": self.mask, "indices": self.indices}
+        makers: dict[str, Callable[[], Tensor]] = {"attn_mask": self.mask, "indices": self.indices}
         return self.labels() | {name: make() for name, make in makers.items() if name in self.interface.arguments}
 
     def labels(self) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from benchmarks.grid import OURS
+from benchmarks.grid import GEMM, OURS
 from benchmarks.masks import __main__ as command
 from benchmarks.masks import bench, crew, peers, report, worker
 from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured, Results
-from benchmarks.masks.rows import CONDITIONS, FLEX, FLEX_WITH_MASK, GEMM, RAGGED, SECTIONS
+from benchmarks.masks.rows import CONDITIONS, FLEX, FLEX_WITH_MASK, RAGGED, SECTIONS
 from fmhagen.verify.reference import Sight
 from tests.support.doubles import kernels_on_the_cpu
 
