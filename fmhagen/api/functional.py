@@ -70,7 +70,7 @@ def attention(
         given["page_table"] = page_table
     if out is not None:
         given["out"] = out
-    if not (parameters is labels is attn_mask is indices is None):
+    if not (parameters is labels is None and attn_mask is indices is None):
         given |= gather(parameters=parameters, labels=labels, attn_mask=attn_mask, indices=indices)
     # A tuple is quicker than Options.
     options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)

@@ -86,7 +86,7 @@ def has_backward(document: Document) -> bool:
 
 
 def has_bias_gradient(document: Document) -> bool:
-    section = document.values.get("backward")
+    section = document.values.get("backward") if isinstance(document.values, dict) else None
     return isinstance(section, dict) and bool(section.get("bias"))
 
 
