@@ -15,7 +15,8 @@ from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured, Results
 from benchmarks.masks.rows import CONDITIONS, FLEX, FLEX_WITH_MASK, RAGGED, SECTIONS
 from fmhagen.verify.reference import Sight
-from tests.support.doubles import kernels_on_the_cpu
+
+pytest_plugins = ["tests.support.doubles"]
 
 CPU = torch.device("cpu")
 ROWS = {row.label: row for rows in SECTIONS.values() for row in rows}
@@ -28,14 +29,14 @@ def small(label):
 
 
 @pytest.fixture
-def on_the_cpu(monkeypatch):
+def on_the_cpu(loads, monkeypatch):
     monkeypatch.setattr(bench, "replay_of", lambda call: call)
     monkeypatch.setattr(bench, "scratch_of", lambda call: 0)
     monkeypatch.setattr(bench, "gemm_contender", lambda: {GEMM: lambda: None})
     monkeypatch.setattr(
         bench.timing, "compare", lambda calls, method: {name: (call(), 1e-9)[1] for name, call in calls.items()}
     )
-    with kernels_on_the_cpu(), torch.enable_grad():
+    with torch.enable_grad():
         yield
 
 
