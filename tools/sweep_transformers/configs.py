@@ -25,7 +25,7 @@ _LIMITS = {
     r"num_experts_per_tok(en)?|top_k_experts|moe_topk|moe_k": 2,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers|attn_layer_offset|expert_layer_offset": 1,
     r"attn_layer_period|expert_layer_period": 2,
-    r"sliding_window(_size)?|local_attention|attention_chunk_size|index_topk": WINDOW,
+    r"sliding_window(_size)?|local_attention|attention_chunk_size": WINDOW,
     r"num_kv_shared_layers": 0,
     r"canvas_length": 8,
     r"mm_tokens_per_image": 4,
