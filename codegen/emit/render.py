@@ -9,7 +9,7 @@ import jinja2
 from jinja2.ext import Extension
 
 from ..families.family import SPLIT_QUERIES
-from ..families.hopper.rules import JOB_WORDS
+from ..families.hopper.rules import job_words
 from ..model.program import Program
 from ..report.explain import describe
 from ..spec import expressions
@@ -40,6 +40,7 @@ def render(program: Program) -> str:
         "among_seen": f".among(*self.{words.seen_keys(a)})" if a.has_unseen_keys else "",
         "first_key": functools.partial(words.first_key, a),
         "where_fields": functools.partial(conditions.fields, a),
+        "job_words": job_words(a),
         "pattern": words.pattern(a, program.arguments),
         "scaling": words.scaling(a, program.arguments),
         "late_scale": words.late_scale(a),
@@ -68,7 +69,7 @@ def _environment() -> jinja2.Environment:
         optimized=False,  # folding constants takes longer than it saves
     )
     environment.globals.update(Variable=words.Variable, Variables=words.Variables)
-    environment.globals.update(SPLIT_QUERIES=SPLIT_QUERIES, JOB_WORDS=JOB_WORDS)
+    environment.globals.update(SPLIT_QUERIES=SPLIT_QUERIES)
     environment.filters.update(describe=describe, cute_name=words.cute_name, declaration=words.declaration)
     environment.filters.update(score_text=expressions.source, score_code=words.score_code, quoted=json.dumps)
     environment.filters.update(slope_code=words.slope_code, with_maps=words.with_maps)

@@ -65,7 +65,8 @@ def q_loader(plan: Plan, rows: object, name: str = "q", tensor: str = "mQ") -> V
 def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
     """`page_rows` must divide `rows`."""
     if plan.attention.mask.indices and plan.attention.page:
-        return Variable(name, "ChosenPageGatherer", f"ChosenPageGatherer(key_gatherer({tensor}, mPageTable), mIndices)")
+        pages = f"key_gatherer({tensor}, mPageTable)"
+        return Variable(name, "ChosenPageGatherer", f"ChosenPageGatherer({tensor}, mIndices, {pages})")
     if plan.attention.mask.indices:
         return Variable(name, "ChosenGatherer", f"ChosenGatherer({tensor}, mIndices)")
     if plan.attention.page == 1:

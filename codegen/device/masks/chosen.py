@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
-from ..common.channel import Channel
-from ..common.gather import KeyGatherer, gather_tile, row_address
+from ..common.channel import Channel, warp_arrive
+from ..common.gather import KeyGatherer, copy_16_bytes, gather_tile, row_address
 from ..common.jobs import parts_of
 from ..common.loaders import Rows
 from ..common.order import choose, clamp
@@ -23,11 +23,16 @@ class Choice(NamedTuple):
     query: tuple[Int32, Int32]
     seen: Rows  # the keys that count
 
-    def key(self, indices: cute.Tensor, row: Int32) -> Int32:
-        """That of one of the tile's rows, or -1."""
-        own, place = indices[(*self.query, None)], self.row + row
-        key = own[clamp(place, 0, cute.size(own) - 1)]
-        return choose(self.seen.has(key) & (place < cute.size(own)), key, -1)
+    def index(self, indices: cute.Tensor, row: Int32) -> Int32:
+        """That of one of the tile's rows, as it stands. Nothing waits for it until it is used."""
+        own = indices[(*self.query, None)]
+        return own[clamp(self.row + row, 0, cute.size(own) - 1)]
+
+    def counts(self, indices: cute.Tensor, row: Int32, key: Int32) -> Boolean:
+        return self.seen.has(key) & (self.row + row < indices.shape[2])
+
+    def has(self, indices: cute.Tensor, row: Int32) -> Boolean:
+        return self.counts(indices, row, self.index(indices, row))
 
     @cute.jit
     def tiles(self, indices: cute.Tensor, size: cutlass.Constexpr[int]) -> Int32:
@@ -37,7 +42,7 @@ class Choice(NamedTuple):
             first -= 128
             for i in cutlass.range_constexpr(4):
                 row = cutlass.max(first + 32 * i + cute.arch.lane_idx(), 0)
-                end = choose(self.key(indices, row) >= 0, row + 1, end)
+                end = choose(self.has(indices, row), row + 1, end)
             end = cute.arch.warp_redux_sync(end, "max")
         return cutlass.max(parts_of(end, size), 1)
 
@@ -47,30 +52,41 @@ class ChosenGatherer(NamedTuple):
     indices: cute.Tensor
 
     def page_of(self, where: Choice, row: Int32) -> Int32:
-        return where.key(self.indices, row)
+        return where.index(self.indices, row)
 
     def address(self, where: Choice, row: Int32, key: Int32) -> Int64:
-        return row_address(self.tensor, where.batch, where.start + key, where.head, key >= 0)
+        counts = where.counts(self.indices, row, key)
+        return row_address(self.tensor, where.batch, where.start + key, where.head, counts)
 
     def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Choice, column: Int32 = 0) -> None:
         gather_tile(self, channel, use, tiles, where, column)
 
 
-class ChosenPageGatherer(NamedTuple):
+class ChosenPageGatherer(ChosenGatherer):
     pages: KeyGatherer
-    indices: cute.Tensor
 
-    @property
-    def tensor(self) -> cute.Tensor:
-        return self.pages.tensor
+    def address(self, where: Choice, row: Int32, key: Int32) -> Int64:
+        counts = where.counts(self.indices, row, key)
+        entry, offset = divmod(choose(counts, key, 0), self.pages.page_size)
+        page = self.pages.table[where.batch, entry]
+        return row_address(self.tensor, page, offset, where.head, counts & self.pages.has_page(page))
 
-    def page_of(self, where: Choice, row: Int32) -> tuple[Int32, Int32]:
-        key = where.key(self.indices, row)
-        entry, offset = divmod(cutlass.max(key, 0), self.pages.page_size)
-        return choose(key >= 0, self.pages.table[where.batch, entry], -1), offset
 
-    def address(self, where: Choice, row: Int32, place: tuple[Int32, Int32]) -> Int64:
-        return row_address(self.tensor, *place, where.head, self.pages.has_page(place[0]))
+def gather_rows(channel: Channel, use: Uint32, tiles: cute.Tensor, first: Int32, address: Int64, columns: int) -> None:
+    """A warp's share of a tile: the 32 rows from `first`, of which each lane has found one. Eight lanes copy a row.
 
-    def load(self, channel: Channel, use: Uint32, tiles: cute.Tensor, where: Choice, column: Int32 = 0) -> None:
-        gather_tile(self, channel, use, tiles, where, column)
+    Shuffles are slow while the GEMMs read SMEM, so they all come before the wait, and the copies go in one burst.
+    """
+    tile, lane = tiles[None, None, channel.slot(use)], cute.arch.lane_idx()
+    rows = [4 * i + (lane >> 3) for i in range(8)]
+    starts = [cute.arch.shuffle_sync(address, row) for row in rows]
+    channel.wait_empty(use)
+    for row, start in zip(rows, starts, strict=True):
+        target = tile.iterator.toint() + 128 * (first + row) + 16 * ((lane ^ row) & 7)
+        for block in range(0, cute.size(tile, mode=[1]), 64):
+            blank = (start < 0) | (block + 8 * (lane & 7) >= columns)
+            source = start + Int64(16 * (lane & 7)) + 2 * block
+            copy_16_bytes(target + 2 * cute.size(tile, mode=[0]) * block, source, blank)
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[channel.full(use).toint()])
+    cute.arch.sync_warp()
+    warp_arrive(channel.full(use))

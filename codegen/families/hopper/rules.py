@@ -13,7 +13,6 @@ from ...spec.schema import Spec
 
 TEAM_ROWS = 64  # of one wgmma
 JOB_STAGES = 8  # enough for tiles of one step each to fill the rings
-JOB_WORDS = 12
 HARDWARE_SOFTCAP = 64  # up to this cap, the error of Hopper's tanh moves no logit by 1e-3
 
 
@@ -74,6 +73,11 @@ def dealing_channels(attention: Attention, roles: tuple[Role, ...], load_warps: 
     ]
 
 
-def board_request() -> Request:
+def job_words(attention: Attention) -> int:
+    """Room for a tile and its sequence."""
+    return 12 + attention.listed
+
+
+def board_request(attention: Attention) -> Request:
     """The tiles that are posted, and a last word for a cluster's ticket."""
-    return Request("board", 4 * (JOB_STAGES * JOB_WORDS + 1), ("smem", "kv"), align=16)
+    return Request("board", 4 * (JOB_STAGES * job_words(attention) + 1), ("smem", "kv"), align=16)

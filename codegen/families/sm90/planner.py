@@ -245,7 +245,7 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...],
     tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
     width = attention.element.bytes
     return [
-        board_request(),
+        board_request(attention),
         *barrier_requests(channels),
         *(Request(name, size * width, ("smem", "kv"), n, SWIZZLE_ALIGN) for name, (size, n) in tiles.items()),
     ]

@@ -1,6 +1,6 @@
 """Hopper past head_dim 256: one warpgroup computes P for 64 rows, and two others hold half of O's columns each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.allocator import Request, allocate, place
 from ...model.attention import Attention
@@ -60,7 +60,7 @@ def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
         p_source="smem",
         rescale_threshold=rescale_threshold(spec),
         cluster=cluster,
-        roles=(LOAD, SCORE, OUTPUT),
+        roles=_roles(attention),
         channels=_channels(attention, stages, cluster),
         smem=allocate(SMEM, _requests(attention, stages, cluster), attention.arch, fixes=fixes),
         q_held=Q_HELD,
@@ -72,10 +72,15 @@ def _padded_qk(attention: Attention) -> int:
 
 
 def _k_warps(attention: Attention) -> int:
-    """One warp cannot gather as fast as the GEMMs go, so the free ones share out the blocks of a tile's columns."""
-    if not (attention.mask.indices and attention.v_is_k):
-        return 1
-    return 3 if _padded_qk(attention) == MLA_QK else 2
+    """One warp cannot gather chosen keys as fast as the GEMMs go. Where V is K, a second is free to help."""
+    return 2 if attention.mask.indices and attention.v_is_k else 1
+
+
+def _roles(attention: Attention) -> tuple[Role, ...]:
+    """Those two hold the addresses of all their rows."""
+    if _k_warps(attention) > 1:
+        return replace(LOAD, registers=32), replace(SCORE, registers=160), OUTPUT
+    return LOAD, SCORE, OUTPUT
 
 
 def _check_fixed_choices(spec: Spec, attention: Attention) -> None:
@@ -108,7 +113,7 @@ def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [
         Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
-        board_request(),
+        board_request(attention),
         *barrier_requests(_channels(attention, stages, cluster)),
         Request("q", column * (_padded_qk(attention) - Q_HELD), key, align=SWIZZLE_ALIGN),
         Request("p", column * TILE_KV, key, P_STAGES, SWIZZLE_ALIGN),
