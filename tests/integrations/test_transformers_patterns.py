@@ -165,20 +165,24 @@ def test_a_model_that_adds_its_bias_to_the_mask(exactly):
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "way"), [("DeepseekV32ForCausalLM", V32, "indices"), ("DeepseekV4ForCausalLM", V4, "attn_mask")]
+    ("name", "values", "ways"),
+    [("DeepseekV32ForCausalLM", V32, {"attn_mask", "indices"}), ("DeepseekV4ForCausalLM", V4, {"attn_mask"})],
 )
-def test_sparse_selections(name, values, way, exactly):
+def test_sparse_selections(name, values, ways, exactly):
+    """A prefill has too few heads for each key to repay gathering, and a decode step reads less by it."""
+
     def run(model):
         logits = generated_logits(model, TOKENS, PADDED, "dynamic")
         return torch.cat([logits.flatten(), joined(gradients(model, input_ids=TOKENS, use_cache=False)) / 100])
 
-    assert set(exactly(name, values, run)) == {way}
+    assert set(exactly(name, values, run)) == ways
 
 
 def test_chosen_keys_are_a_mask_where_gradients_must_be_deterministic(exactly):
     torch.use_deterministic_algorithms(True)
     try:
-        assert set(exactly("DeepseekV32Model", V32, lambda model: model(TOKENS)[0])) == {"attn_mask"}
+        ways = exactly("DeepseekV32ForCausalLM", V32, lambda model: generated_logits(model, TOKENS, PADDED, "dynamic"))
+        assert set(ways) == {"attn_mask"}
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -191,7 +195,7 @@ def test_chosen_keys_beside_a_bias(loads):
     with unusual.StandIn().installed():
         torch.testing.assert_close(backend.attend(None, q, k, v, bias, indices=indices)[0], expected)
         with pytest.raises(RuntimeError, match="fmhagen takes chosen keys only with a mask that shows or hides"):
-            backend.attend(None, q, k, v, bias[:, :1], indices=indices)
+            backend.attend(None, q[:, :, :1], k, v, bias[:, :1, :1], indices=indices[:, :1])
         with pytest.raises(ValueError, match=r"fmhagen .* indices must be \(batch, queries, chosen\)"):
             backend.attend(None, q, k, v, bias, indices=indices[None])
 

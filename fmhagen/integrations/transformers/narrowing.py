@@ -11,6 +11,7 @@ from fmhagen.integrations.transformers.rules import all_of, same
 from fmhagen.integrations.transformers.visible import OTHERWISE, SEQUENCE, Visible
 
 _HIDING = -1e3  # a bias below which a key has no weight
+_TILE_ROWS = 128
 _SOFT = "fmhagen takes chosen keys only with a mask that shows or hides a key, and this one also holds a bias"
 
 
@@ -39,7 +40,7 @@ def narrowing(
     if indices is not None:
         if indices.dim() != 3 or indices.shape[:2] != q.shape[:2] or indices.is_floating_point():
             raise ValueError(f"indices must be (batch, queries, chosen) integers: {OTHERWISE}")
-        if where is None and bias is None and _serves_indices(visible.tensor):
+        if where is None and bias is None and _serves_indices(visible.tensor) and _gathering_pays(q, k, indices):
             return options | {"indices": (_seen(indices, masks[0], seq_k) if masks else indices).int()}
         masks.append(_selected(indices, seq_k))
     if masks:
@@ -52,6 +53,12 @@ def _serves_indices(mask: Tensor | None) -> bool:
     """Chosen keys are the same for all heads, and their gradients are not deterministic."""
     fits = mask is None or (mask.shape[1] == 1 and not mask.requires_grad)
     return fits and not torch.are_deterministic_algorithms_enabled()
+
+
+def _gathering_pays(q: Tensor, k: Tensor, indices: Tensor) -> bool:
+    """Each query loads its own keys. Under a mask all the keys are loaded once for a whole tile of rows."""
+    rows = q.shape[1] * (q.shape[2] // k.shape[2])
+    return q.shape[1] * indices.shape[2] * _TILE_ROWS <= k.shape[1] * max(rows, _TILE_ROWS)
 
 
 def _seen(indices: Tensor, mask: Tensor, seq_k: int) -> Tensor:
