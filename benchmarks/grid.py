@@ -26,8 +26,8 @@ class Row:
 
     @property
     def spec(self) -> str:
-        """Only what the row requires, so that the planner's defaults are what gets measured."""
-        lines = ["arch: sm_90a", f"dtype: {self.dtype}", f"head_dim: {self.head_dim}"]
+        """What the row requires, and the order that `attention` takes. The planner's defaults get measured."""
+        lines = ["arch: sm_90a", f"dtype: {self.dtype}", f"head_dim: {self.head_dim}", "schedule: {order: dynamic}"]
         return "\n".join([*lines, *["mask: causal"] * self.causal, *["operands: {v: k}"] * self.v_is_k, ""])
 
     @property

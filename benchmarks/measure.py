@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from benchmarks import peers
 from benchmarks.features import COPY, Study
-from benchmarks.grid import CUDNN, GEMM, OURS, ROWS, Row
+from benchmarks.grid import CUDNN, GEMM, OURS, Row
 from benchmarks.results import Measurement, Results, Timing
 from fmhagen.bench import timing
 from fmhagen.bench.workload import Attention, Workload, ours, sdpa, torch_backends
@@ -143,7 +143,7 @@ def spec_paths(rows: Sequence[Row], studies: Sequence[Study], folder: Path) -> d
     """Where the text of each spec goes, whichever others are chosen."""
     texts = {study.spec(variant): study.head_dim for study in studies for variant in study.variants}
     names = {text: f"d{head_dim}_{hashlib.sha256(text.encode()).hexdigest()[:6]}" for text, head_dim in texts.items()}
-    names |= {row.spec: row.kernel for row in (*rows, *(each for each in ROWS if each.spec in texts))}
+    names |= {row.spec: row.kernel for row in rows}
     return {text: folder / "specs" / f"{name}.yaml" for text, name in names.items()}
 
 

@@ -20,7 +20,7 @@ from benchmarks.masks import peers
 from benchmarks.masks.check import Checker
 from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured
-from benchmarks.masks.rows import BACKENDS, FLEX, FLEX_WITH_MASK, RAGGED, Row
+from benchmarks.masks.rows import BACKENDS, FLEX, RAGGED, Row
 from benchmarks.measure import GEMM_FLOPS, gemm_contender
 from fmhagen.bench import timing
 from fmhagen.runtime.errors import KernelError
@@ -45,7 +45,7 @@ class Bench:
         self._device, self._with_peers = device, with_peers
         self._checkers: dict[Row, Checker] = {}
         self._flex: dict[Row, peers.Flex] = {}
-        self._lost: dict[tuple[Row, str], str] = {}  # why a peer could not be compiled
+        self._lost: dict[Row, str] = {}  # why a peer could not be compiled
 
     def warm(self, row: Row, deadline: float) -> None:
         """All that is slow the first time and runs no kernel of ours. `deadline` is a time.time()."""
@@ -61,8 +61,8 @@ class Bench:
                         for enter in self._entrants(name, problem).values():
                             enter()
             except Exception as error:
-                if name in (FLEX, FLEX_WITH_MASK):
-                    self._lost[row, name] = shelter.described(error)
+                if name == FLEX:
+                    self._lost[row] = shelter.described(error)
 
     def measure(self, row: Row) -> Measured:
         """A contender's error costs only its own figure, unless it leaves the process with no GPU."""
@@ -98,21 +98,20 @@ class Bench:
         if name == GEMM:
             return dict.fromkeys(problem.row.directions, lambda: Entry(gemm_contender()[GEMM], GEMM_FLOPS, []))
         steps = {"forward": _forward, "backward": _backward}
-        directions = ("forward",) if name == FLEX_WITH_MASK else problem.row.directions
         checker = self._checkers[problem.row]
         return {
             each: functools.partial(steps[each], functools.partial(self._attend, name), problem, checker)
-            for each in directions
+            for each in problem.row.directions
         }
 
     def _attend(self, name: str, problem: Problem) -> peers.Attend:
         row = problem.row
-        if name in (FLEX, FLEX_WITH_MASK):
-            if cause := self._lost.get((row, FLEX)) or self._lost.get((row, name)):
+        if name == FLEX:
+            if cause := self._lost.get(row):
                 raise KernelError(cause)
             if row not in self._flex:
                 raise KernelError("it did not compile in time")
-            return self._flex[row].prebuilt(problem) if name == FLEX else self._flex[row].with_mask(problem)
+            return self._flex[row].prebuilt(problem)
         return problem.ours if name == OURS else peers.ragged(problem) if name == RAGGED else peers.sdpa(name, problem)
 
     @contextlib.contextmanager

@@ -12,7 +12,6 @@ import fmhagen
 from benchmarks.masks.problem import Problem, document_lengths
 from benchmarks.masks.rows import CHUNK, SINK_KEYS, WINDOW
 from fmhagen.bench.workload import BACKENDS
-from fmhagen.runtime.errors import KernelError
 
 Attend = Callable[[], Tensor]
 
@@ -52,27 +51,13 @@ class Flex:
         torch._functorch.config.donated_buffer = False  # the backward is repeated on one forward's results
         row, labels = problem.row, problem.options.get("labels", {})
         shape = (row.batch if labels else None, None, row.seq, row.seq)
-        self._arguments = (mask_mod(row.pattern, *labels.values()), *shape, problem.d_out.device)
-        self._mask = create_block_mask(*self._arguments)
+        self._mask = create_block_mask(mask_mod(row.pattern, *labels.values()), *shape, problem.d_out.device)
         self._attend = torch.compile(flex_attention, dynamic=False)
-        self._create = torch.compile(create_block_mask, dynamic=False)
 
     def prebuilt(self, problem: Problem) -> Attend:
         def call() -> Tensor:
             q, k, v = (tensor.transpose(1, 2) for tensor in problem.operands)
             return self._attend(q, k, v, block_mask=self._mask).transpose(1, 2)
-
-        return call
-
-    def with_mask(self, problem: Problem) -> Attend:
-        """It makes the block mask and then uses its equal, as a mask with other strides would be compiled for anew."""
-        if not torch.equal(self._create(*self._arguments).to_dense(), self._mask.to_dense()):
-            raise KernelError("the compiled create_block_mask gives other blocks")
-        attend = self.prebuilt(problem)
-
-        def call() -> Tensor:
-            self._create(*self._arguments)
-            return attend()
 
         return call
 

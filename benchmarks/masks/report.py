@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from benchmarks.grid import OURS
 from benchmarks.masks.results import Figure, Measured, Results
-from benchmarks.masks.rows import FLEX_WITH_MASK, SECTIONS, Row
+from benchmarks.masks.rows import SECTIONS, Row
 from benchmarks.report import flagged, markdown_table
 
 TITLES = {
     "packed": "Packed documents through `where`, beside the ragged kernel (d128, causal)",
-    "where": "Conditions beside compiled FlexAttention with its default blocks (batch 4, 8k tokens)",
+    "where": "Conditions beside compiled FlexAttention, whose block mask is prebuilt (batch 4, 8k tokens)",
     "indices": "2,048 chosen keys for each query, at 64 heads, beside a cuBLAS GEMM",
     "attn_mask": "`attn_mask` beside torch's fused backends (batch 4, 4k tokens)",
 }
@@ -61,16 +61,12 @@ def _table(results: Results, rows: Sequence[Row], direction: str, scratch: bool)
         measured = results.rows[row.label]
         if not (figures := measured.figures.get(direction)):
             continue
-        peers = [name for name in row.peers if name != FLEX_WITH_MASK]
         cells = {
             direction.capitalize(): row.label,
             "ms": f"{figures[OURS].seconds * 1e3:.3f}" if OURS in figures else "-",
         }
-        cells |= {name: _cell(figures.get(name)) for name in (OURS, *peers)}
-        cells["Ratio"] = _ratio(ratio_of(measured, direction, peers))
-        if FLEX_WITH_MASK in row.peers and direction == "forward":
-            cells[FLEX_WITH_MASK] = _cell(figures.get(FLEX_WITH_MASK))
-            cells["Ratio to that"] = _ratio(ratio_of(measured, direction, [FLEX_WITH_MASK]))
+        cells |= {name: _cell(figures.get(name)) for name in (OURS, *row.peers)}
+        cells["Ratio"] = _ratio(ratio_of(measured, direction, row.peers))
         if scratch:
             cells["Peak scratch, MB"] = f"{figures[OURS].scratch_bytes / 1e6:.1f}" if OURS in figures else "-"
         table.append(cells)

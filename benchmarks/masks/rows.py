@@ -6,7 +6,7 @@ from typing import Literal
 from benchmarks.grid import GEMM
 
 RAGGED = "ragged"
-FLEX, FLEX_WITH_MASK = "Flex", "Flex with create_block_mask"
+FLEX = "Flex"
 BACKENDS = ("cuDNN", "efficient")  # of torch's fused ones, flash takes no mask
 
 MODEL_WIDTH = 2048
@@ -63,7 +63,7 @@ def _packed(tokens: int, document: int) -> Row:
 
 
 def _conditioned(pattern: str, head_dim: int) -> Row:
-    return Row(f"{pattern}, d{head_dim}", pattern, (FLEX, FLEX_WITH_MASK), 4, 8192, head_dim)
+    return Row(f"{pattern}, d{head_dim}", pattern, (FLEX,), 4, 8192, head_dim)
 
 
 def _masked(pattern: str, tensor: Literal["bool", "additive"], head_dim: int) -> Row:

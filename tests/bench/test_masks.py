@@ -13,7 +13,7 @@ from benchmarks.masks import __main__ as command
 from benchmarks.masks import bench, crew, peers, report, worker
 from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured, Results
-from benchmarks.masks.rows import CONDITIONS, FLEX, FLEX_WITH_MASK, RAGGED, SECTIONS
+from benchmarks.masks.rows import CONDITIONS, FLEX, RAGGED, SECTIONS
 from fmhagen.verify.reference import Sight
 
 pytest_plugins = ["tests.support.doubles"]
@@ -94,7 +94,7 @@ def serve(pipe, rows, deadline):
             os._exit(1)
         figures = {
             name: Figure(seconds=seconds, work=6e12, misses=[], graphed=True, scratch_bytes=3_000_000)
-            for name, seconds in [(OURS, 0.01), (RAGGED, 0.008), (FLEX, 0.02), (FLEX_WITH_MASK, 0.03)]
+            for name, seconds in [(OURS, 0.01), (RAGGED, 0.008), (FLEX, 0.02)]
         }
         pipe.send((Measured(figures={"forward": figures}), True))
 
@@ -105,5 +105,5 @@ def test_a_process_that_dies_loses_only_its_row(tmp_path, monkeypatch):
     assert not command.run(rows, serve, tmp_path / "masks.json", seconds=60)
     lines = report.markdown(Results.model_validate_json((tmp_path / "masks.json").read_text())).splitlines()
     assert "| 32k tokens, documents of about 2048 | 10.000 | 600 | 750 | 0.80 | 3.0 |" in lines
-    assert "| documents, d128 | 10.000 | 600 | 300 | 2.00 | 200 | 3.00 |" in lines
+    assert "| documents, d128 | 10.000 | 600 | 300 | 2.00 |" in lines
     assert lines[-1].startswith("- 32k tokens, documents of about 512: all failed: its process ended")
