@@ -117,6 +117,8 @@ class Interface(Record):
     where: str | None = None
     softcap: float | None = None
     score: str | None = None
+    function: Literal["exp", "sigmoid", "relu"] = "exp"
+    offset: float | None = None  # subtracted from every logit, in place of the row's maximum
     page: int | None = None  # a cache's page size must be a multiple
     direction: Direction = "forward"
     deterministic: bool = False  # of a backward module. One that is not always so takes a scalar that asks for it
@@ -166,10 +168,11 @@ class Interface(Record):
         return sizes
 
     def is_backward_of(self, forward: "Interface") -> bool:
-        meaning = {"arch", "dtype", "head_dim_qk", "head_dim_v", "mask", "where", "softcap", "score"}
+        meaning = {"arch", "dtype", "head_dim_qk", "head_dim_v", "mask", "where", "softcap", "score", "function"}
+        meaning |= {"offset"} if self.pointwise else set()  # a softmax is the same whatever it subtracts
         own_inputs = set(self.inputs) - {"v", "out", "lse", "d_out", "d_lse"}
         same = self.model_dump(include=meaning) == forward.model_dump(include=meaning)
-        return same and own_inputs == set(forward.inputs) - {"v"} and bool(forward.statistics)
+        return same and own_inputs == set(forward.inputs) - {"v"} and (self.pointwise or bool(forward.statistics))
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -211,6 +214,11 @@ class Interface(Record):
     @property
     def normalized(self) -> bool:
         return "row_sum" not in self.arguments
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether a weight depends on its own logit alone. There is then no LSE, and a backward takes only d_out."""
+        return self.function != "exp"
 
     @property
     def v_is_k(self) -> bool:

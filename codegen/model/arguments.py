@@ -83,14 +83,17 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
 
 
 def backward_arguments(a: Attention) -> tuple[Argument, ...]:
-    """All that the forward took and gave, the gradients of what it gave, and then those of what it took."""
+    """All that the forward took and gave, the gradients of what it gave, and then those of what it took.
+
+    Pointwise weights need nothing that the forward gave.
+    """
     forward = [argument for argument in forward_arguments(a) if argument.role != "scratch"]
     results = [replace(argument, role="input") for argument in forward if argument.role == "output"]
     inputs = [argument for argument in forward if argument.role == "input"]
     every_score = ("batch", "heads_q", "seq_q", "seq_k")  # the caller sums it over what the bias is shared by
     return (
         *inputs,
-        *results,
+        *results * (not a.pointwise),
         *(Argument(f"d_{each.name}", "input", each.dtype, each.dims, each.access) for each in results),
         *(
             Argument(f"d_{each.name}", "output", each.dtype, each.dims, each.access)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from ..spec import conditions, expressions
 from ..spec.errors import Fix, Refusal
-from ..spec.schema import Arch, DType, Mask, Spec
+from ..spec.schema import Arch, DType, Function, Mask, Spec
 from .allocator import round_up
-from .hardware import ELEMENTS, Element
 from .formulas import read_score, read_where
+from .hardware import ELEMENTS, Element
 from .rules import choose, refuse_if_set
 
 PAGE_ROWS = (16, 32, 64, 1)
@@ -36,6 +36,18 @@ class Attention:
     decode: bool
     order: str
     bias_gradient: bool = False
+    function: Function = "exp"
+    offset: float | None = None  # in place of the running maximum
+
+    @property
+    def has_maximum(self) -> bool:
+        """Whether a row keeps a running maximum, which O must follow."""
+        return self.offset is None
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether a weight depends on its own logit alone, so that a row has no sum and no LSE."""
+        return self.function != "exp"
 
     @property
     def planned(self) -> bool:
@@ -95,6 +107,11 @@ class Attention:
         return self.mask.left is None and (self.mask.right is not None or self.listed) and not self.splits_keys
 
     @property
+    def ranks_tiles(self) -> bool:
+        """Whether the order of a dense batch's tiles goes by the lengths of their lists."""
+        return self.listed and self.triangular and not self.varlen
+
+    @property
     def adjusts_scores(self) -> bool:
         return self.softcap is not None or self.score is not None
 
@@ -138,6 +155,7 @@ def read_attention(spec: Spec) -> Attention:
         raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
     score, where = read_score(spec), read_where(spec)
     _check_mask_tensors(spec, score)
+    offset = _read_offset(spec)
     if spec.cache != "paged":
         refuse_if_set(("tiler", "page"), spec.tiler.page, "the cache is not paged")
     if not softmax.normalize and softmax.lse is not None:
@@ -155,7 +173,7 @@ def read_attention(spec: Spec) -> Attention:
         where=where,
         v_is_k=spec.operands.v == "k",
         normalize=softmax.normalize,
-        lse=softmax.normalize and softmax.lse is not False,
+        lse=softmax.normalize and softmax.lse is not False and softmax.function == "exp",
         sink=softmax.sink,
         softcap=softmax.softcap,
         score=score,
@@ -165,6 +183,8 @@ def read_attention(spec: Spec) -> Attention:
         page=_read_page(spec),
         decode=spec.decode or mask.indices,  # a query's keys are its own, so only its heads can share a tile
         order=_read_order(spec),
+        function=softmax.function,
+        offset=offset,
     )
     if "align" in mask.model_fields_set and not attention.has_diagonal:
         message = "`mask.align` has no effect without `left`, `right`, or a score or a condition with q_pos"
@@ -183,7 +203,24 @@ def read_differentiated(spec: Spec) -> Attention:
     bias = bool(spec.backward and spec.backward.bias)
     if bias and not attention.biased:
         refuse_if_set(("backward", "bias"), bias, "`mask.tensor` names no bias")
-    return replace(attention, decode=False, order="static", v_is_k=False, normalize=True, lse=True, bias_gradient=bias)
+    if attention.pointwise and attention.mask.indices:
+        message = f"with `mask.indices`, only a softmax has a backward, and not `function: {attention.function}`"
+        raise Refusal(("backward",), message, fixes=[Fix((), {"backward": None})])
+    plain = replace(attention, decode=False, order="static", v_is_k=False, bias_gradient=bias)
+    return plain if plain.pointwise else replace(plain, normalize=True, lse=True, offset=None)
+
+
+def _read_offset(spec: Spec) -> float | None:
+    softmax = spec.softmax
+    if softmax.function == "exp" and softmax.offset is None:
+        return None
+    cause = "`softmax.offset`" if softmax.function == "exp" else f"`function: {softmax.function}`"
+    refuse_if_set(("softmax", "rescale_threshold"), softmax.rescale_threshold, f"with {cause}, O is never rescaled")
+    if softmax.function != "exp":
+        normalize = softmax.normalize if "normalize" in softmax.model_fields_set else None
+        for name, given in (("normalize", normalize), ("lse", softmax.lse), ("sink", softmax.sink or None)):
+            refuse_if_set(("softmax", name), given, f"with {cause}, a row has no sum of weights")
+    return softmax.offset or 0.0
 
 
 def _check_mask_tensors(spec: Spec, score: expressions.Expression | None) -> None:

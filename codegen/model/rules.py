@@ -14,7 +14,8 @@ def rescale_threshold(spec: Spec) -> float:
     """With a threshold, the row maximum may lag. A kernel that returns it therefore keeps it exact unless asked."""
     given, most = spec.softmax.rescale_threshold, ELEMENTS[spec.dtype].headroom
     if given is None:
-        return most if spec.softmax.normalize else 0.0
+        has_maximum = spec.softmax.function == "exp" and spec.softmax.offset is None
+        return most if spec.softmax.normalize and has_maximum else 0.0
     if given > most:
         raise Refusal(
             ("softmax", "rescale_threshold"),

@@ -11,6 +11,7 @@ from ..spec.expressions import Apply, Expression
 from .products import products
 
 _SPECIAL_FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "/": 1, "tanh": 2}  # and their uses of the exp2 unit
+_WEIGHTS = {"exp": 1, "sigmoid": 2, "relu": 0}  # likewise
 _L2_ADD_BYTES = 14  # an SM's share of the fp32 additions that L2 does in a cycle
 
 
@@ -78,7 +79,7 @@ def _backward(plan: BackwardPlan) -> Estimate:
 def _exponentials(plan: Plan) -> int:
     """For each score."""
     a, tanh = plan.attention, 1 if plan.hardware_tanh else _SPECIAL_FUNCTIONS["tanh"]
-    return 1 + tanh * bool(a.softcap) + _special_functions(a.score)
+    return _WEIGHTS[a.function] + tanh * bool(a.softcap) + _special_functions(a.score)
 
 
 def _operand_bytes(plan: Plan) -> int:

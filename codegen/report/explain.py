@@ -61,9 +61,11 @@ def as_json(plan: Plan) -> dict[str, object]:
         "tiler": {"q": plan.tile_q, "kv": plan.tile_kv, "v": plan.tile_v, "page": attention.page},
         "operands": {"q": plan.q_source, "p": plan.p_source, "v": "k" if attention.v_is_k else None},
         "softmax": {
-            "normalize": attention.normalize,
+            "function": attention.function,
+            "offset": attention.offset,
+            "normalize": attention.normalize and not attention.pointwise,
             "lse": attention.lse,
-            "rescale_threshold": plan.rescale_threshold,
+            "rescale_threshold": plan.rescale_threshold if attention.has_maximum else None,
             "polynomial_exp2": plan.polynomial_exp2,
             "sink": attention.sink,
             "softcap": attention.softcap,
@@ -106,6 +108,9 @@ def title(program: Program) -> str:
         "a bias" if attention.biased else "a mask tensor": attention.mask.tensor,
         "chosen keys": attention.mask.indices,
         "V read from K": attention.v_is_k,
+        f"{attention.function} weights": attention.pointwise,
+        f"offset {attention.offset}": attention.pointwise and attention.offset,
+        f"a fixed maximum of {attention.offset}": not (attention.has_maximum or attention.pointwise),
         "sinks": attention.sink,
         f"softcap {attention.softcap}": attention.softcap,
         "a custom score": attention.score is not None,
@@ -137,7 +142,8 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
         rows.append(["V", f"in slices of {plan.tile_v} columns"])
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
     grown = f"when scores outgrow the row's maximum by 2^{plan.rescale_threshold:g}"
-    rows.append(["rescale", grown if plan.rescale_threshold else "whenever a row's maximum grows"])
+    when = grown if plan.rescale_threshold else "whenever a row's maximum grows"
+    rows.append(["rescale", when if plan.attention.has_maximum else "never"])
     if plan.polynomial_exp2:
         rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
     if plan.cluster > 1:

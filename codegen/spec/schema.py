@@ -21,6 +21,7 @@ from pydantic_core import PydanticKnownError
 Arch = Literal["sm_100a", "sm_90a"]
 DType = Literal["bf16", "fp16"]
 Align = Literal["bottom_right", "top_left"]
+Function = Literal["exp", "sigmoid", "relu"]
 
 # Without case, `_` and `-`.
 _SPELLINGS = {
@@ -163,6 +164,14 @@ class Smem(Section):
 
 
 class Softmax(Section):
+    function: Annotated[Function, Word] = key(
+        "exp", "What makes a weight of a logit. The weights of `sigmoid` and `relu` are not divided by their sum."
+    )
+    offset: Annotated[float, Field(ge=-1000, le=1000), Number] | None = key(
+        None,
+        "Subtracted from every logit, in place of the row's running maximum. With `exp` it is a fixed maximum, which "
+        "each row's largest logit must be near. With `sigmoid` and `relu` it is 0 if left out.",
+    )
     normalize: bool = key(True, "`false` returns O undivided, in fp32, with row maxima and sums for `fmhagen.merge`.")
     lse: bool | None = key(None, "`false` leaves out the log-sum-exp of each row, which is otherwise written.")
     rescale_threshold: Annotated[float, Field(ge=0, le=32), Number] | None = key(

@@ -20,7 +20,7 @@ def forward_of(interface: Interface) -> Interface:
         return interface
     declared = interface.arguments
     inputs = {name: declared[name] for name in interface.inputs if name.removeprefix("d_") not in ("out", "lse")}
-    results = {name: declared[name]._replace(role="output") for name in ("out", "lse")}
+    results = {name[2:]: declared[name]._replace(role="output") for name in ("d_out", "d_lse") if name in declared}
     return Interface.model_validate(
         interface.model_dump(exclude={"direction", "sizes"}) | {"arguments": inputs | results}
     )

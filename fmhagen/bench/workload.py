@@ -122,6 +122,9 @@ class Workload:
         interface = self.interface
         arguments = lay_out(inputs, interface, spare=0)
         given = {interface.keys[name]: t[0] if interface.arguments[name].packed else t for name, t in arguments.items()}
+        if interface.pointwise:
+            d_out = inputs.q.new_empty((*given["q"].shape[:-1], interface.head_dim_v))
+            return given | {"d_out": d_out.normal_(generator=torch.Generator(d_out.device).manual_seed(1))}
         if forward:
             passed = keywords(lay_out(inputs, forward.interface, spare=0), forward.interface)
             out, lse = cast(tuple[torch.Tensor, torch.Tensor], forward(**passed, return_lse=True))
@@ -197,7 +200,8 @@ def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]
 
 
 def _is_plain(interface: Interface, inputs: Inputs) -> bool:
-    return not (inputs.others or interface.softcap or interface.score or interface.where or inputs.keys)
+    changed = interface.softcap or interface.score or interface.where or interface.pointwise
+    return not (inputs.others or changed or inputs.keys)
 
 
 def sdpa_backward(backend: SDPBackend, inputs: Inputs, mask: Mask, d_out: torch.Tensor) -> Backward | None:

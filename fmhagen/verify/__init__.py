@@ -55,7 +55,7 @@ def verify(
 
 def runs_of(interface: Interface, names: Collection[str] | None, schedules: Sequence[Schedule]) -> list[Run]:
     chosen = [name for name in cases_for(interface) if names is None or name in names]
-    repeated = PROTOCOL_CASES if names is None else chosen
+    repeated = [name for name in PROTOCOL_CASES if name in chosen] if names is None else chosen
     return [*map(Run, chosen), *(Run(name, schedule) for schedule in schedules for name in repeated)]
 
 

@@ -32,6 +32,7 @@ class Gradient:
     relative_l2: float
     largest_error: float
     underflow: float  # what its type cannot hold
+    doubt: Tensor | None = None  # what logits at ReLU's corner may or may not add
 
     @classmethod
     def of(
@@ -58,13 +59,18 @@ class Gradient:
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
         """With its rows or keys put elsewhere. New ones must be 0."""
-        return self if self.live is None else replace(self, values=move(self.values), live=move(self.live))
+        if self.live is None:
+            return self
+        doubt = None if self.doubt is None else move(self.doubt)
+        return replace(self, values=move(self.values), live=move(self.live), doubt=doubt)
 
     def judge(self, name: str, found: Tensor) -> tuple[float, str | None]:
         """The relative L2 error, and any miss."""
         if found.shape != self.values.shape:
             return 0.0, f"{name} has shape {tuple(found.shape)}, not {tuple(self.values.shape)}"
-        error = (found - self.values).abs_().sub_(self.underflow).clamp_(min=0)
+        error = (
+            (found - self.values).abs_().sub_(self.underflow + (0 if self.doubt is None else self.doubt)).clamp_(min=0)
+        )
         norm, worst = float(error.norm()), largest(error)
         relative = norm / self.size if self.size else (math.inf if norm else 0.0)
         box = functools.partial(judge.box, names=SCORE_DIMS if name == "d_attn_mask" else VECTOR_DIMS)
@@ -92,4 +98,4 @@ def expected_gradients(
         name: Gradient.of(values, plain[name], terms.squares[name], terms.live.get(name), dtype, name == "attn_mask")
         for name, values in exact.items()
     }
-    return expected, terms.peak
+    return expected | {name: replace(expected[name], doubt=each) for name, each in terms.doubt.items()}, terms.peak

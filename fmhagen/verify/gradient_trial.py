@@ -1,4 +1,7 @@
-"""The trial of a backward module. Its `out` and `lse` come from the forward kernel, or else from the reference."""
+"""The trial of a backward module. Its `out` and `lse` come from the forward kernel, or else from the reference.
+
+They do so too beside a fixed maximum, as the module is then any softmax's, and meets logits that its forward cannot.
+"""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +35,10 @@ class GradientTrial(Trial):
 
     def __init__(self, kernel: BackwardKernel, forward: Kernel | None = None) -> None:
         super().__init__(kernel, _forward_of(kernel.interface, bool(forward and forward.interface.v_is_k)))
-        self.kernel, self.forward = self._watched(kernel), forward
+        self.kernel, self.forward = (
+            self._watched(kernel),
+            forward if forward and forward.interface.offset is None else None,
+        )
         self.modes: tuple[bool, ...] = (
             (True,) if kernel.interface.deterministic else (False, True)
         )  # of `deterministic`
@@ -46,7 +52,7 @@ class GradientTrial(Trial):
         arguments = super().lay_out(inputs, view, **options)
         batch, seq, heads, _ = shape = self.out_shape(arguments)
         self._layouts += 1
-        for name in RESULTS[: 3 + self._layouts % 2]:
+        for name in ["d_out"] if self.interface.pointwise else RESULTS[: 3 + self._layouts % 2]:
             if name.endswith("lse"):
                 arguments[name] = torch.zeros((batch, heads, seq), device=self.device)
             else:
@@ -58,7 +64,7 @@ class GradientTrial(Trial):
         d_out, d_lse = self.normal(shape, inputs.q.dtype), self.normal(shape[:3], torch.float32)
         if inputs.part:
             d_out[:, ~inputs.judged], d_lse[:, ~inputs.judged] = 0, 0
-        return Upstream(d_out, d_lse)
+        return Upstream(d_out, None if self.interface.pointwise else d_lse)
 
     def check(self, inputs: Inputs, note: str = "", arguments: Arguments | None = None, **options: Any) -> None:
         """`options` are ctas, scale and upstream."""
@@ -74,13 +80,15 @@ class GradientTrial(Trial):
         if upstream is None:
             drawn = self.upstream(inputs)
             upstream = drawn if "d_lse" in arguments else Upstream(drawn.d_out)
-        out, lse = self._results(inputs, scale)
-        expected, upstream = self._within_reach(inputs, upstream, scale, lse)
+        results = {} if self.interface.pointwise else dict(zip(RESULTS, self._results(inputs, scale), strict=False))
+        expected, upstream = self._within_reach(inputs, upstream, scale, results.get("lse"))
+        if "out" in arguments and not results:  # d_out takes the view that a case has made for it
+            arguments["d_out"] = arguments.pop("out")
 
         def placed(tensor: Tensor) -> Tensor:
             return packed(tensor, inputs.rows) if self.interface.varlen else tensor
 
-        for name, tensor in [("out", out), ("lse", lse), ("d_out", placed(upstream.d_out))]:
+        for name, tensor in [*results.items(), ("d_out", placed(upstream.d_out))]:
             arguments[name].copy_(tensor)
         if upstream.d_lse is None:
             arguments.pop("d_lse", None)
@@ -142,7 +150,7 @@ class GradientTrial(Trial):
         return out, lse
 
     def _within_reach(
-        self, inputs: Inputs, upstream: Upstream, scale: float, lse: Tensor
+        self, inputs: Inputs, upstream: Upstream, scale: float, lse: Tensor | None
     ) -> tuple[dict[str, Gradient], Upstream]:
         """Changes `upstream` where no backward that is given an fp32 LSE, and returns 16 bits, could be right.
 
@@ -151,11 +159,7 @@ class GradientTrial(Trial):
         """
         expected, peak = expected_gradients(inputs, upstream, self.interface, scale, self._bias)
         dtype = inputs.q.dtype
-        lse = unpacked(lse.mT, inputs.row_counts) if self.interface.varlen else lse.mT
-        if self.forward:
-            lost = self._is_coarse(lse) & (peak < 1 - 2.0**-24)
-        else:  # plain PyTorch gets a row of few weights exactly, which makes the limit on the largest error tighter
-            lost = self._is_coarse(lse.where(peak < 1 / 4, 8 * lse))
+        lost = torch.zeros_like(peak, dtype=torch.bool) if lse is None else self._lost_rows(inputs, lse, peak)
         excess = max(expected[name].extent for name in "qkv") * HEADROOM / torch.finfo(dtype).max
         if excess <= 1 and not lost.any():
             return expected, upstream
@@ -163,6 +167,13 @@ class GradientTrial(Trial):
         d_out, d_lse = upstream
         upstream = Upstream((d_out * factor.unsqueeze(3)).to(dtype), None if d_lse is None else d_lse * factor)
         return expected_gradients(inputs, upstream, self.interface, scale, self._bias)[0], upstream
+
+    def _lost_rows(self, inputs: Inputs, lse: Tensor, peak: Tensor) -> Tensor:
+        lse = unpacked(lse.mT, inputs.row_counts) if self.interface.varlen else lse.mT
+        if self.forward:
+            return self._is_coarse(lse) & (peak < 1 - 2.0**-24)
+        # Plain PyTorch gets a row of few weights exactly, which makes the limit on the largest error tighter.
+        return self._is_coarse(lse.where(peak < 1 / 4, 8 * lse))
 
     def _is_coarse(self, lse: Tensor) -> Tensor:
         """Where one step of it in fp32 changes a weight by more than the limit."""
@@ -186,6 +197,6 @@ def with_rows(tensor: Tensor, before: int, after: int, value: float = 0) -> Tens
 def _forward_of(backward: Interface, v_is_k: bool) -> Interface:
     declared = backward.arguments
     inputs = {name: declared[name] for name in backward.inputs if name not in (*RESULTS, *"v" * v_is_k)}
-    outputs = {name: declared[name]._replace(role="output") for name in ("out", "lse")}
+    outputs = {name[2:]: declared[name]._replace(role="output") for name in ("d_out", "d_lse") if name in declared}
     shared = backward.model_dump(exclude={"direction", "deterministic", "sizes", "arguments"})
     return Interface(**shared, arguments=inputs | outputs)

@@ -9,12 +9,14 @@ import torch
 
 from fmhagen.runtime.interface import Interface
 from fmhagen.verify.inputs import Inputs
-from fmhagen.verify.reference import attention
+from fmhagen.verify.reference import attention, peaks
 
 RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 LSE_ERROR = 1e-3
 # From about 2,000 up, 1e-3 is finer than fp32 arithmetic. Only the cases of extreme logits get there.
 LSE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+# How far below and above a fixed maximum a row's largest logit may be.
+REACH = {torch.bfloat16: (-60, 60), torch.float16: (-6, 11)}
 VECTOR_DIMS, SCORE_DIMS = ("batch", "row", "head", "column"), ("batch", "head", "row", "key")
 
 
@@ -26,21 +28,36 @@ class Expected:
     lse: torch.Tensor
     relative_l2: float
     largest_error: float
+    lost: torch.Tensor | None = None  # the rows that no kernel with this offset could get right. Their `out` is 0
+    underflow: float | None = None  # of pointwise weights: the error from those that their type cannot hold
 
     @classmethod
     def of(cls, inputs: Inputs, interface: Interface, scale: float | None = None) -> Self:
         scale, dtype = interface.head_dim_qk**-0.5 if scale is None else scale, inputs.q.dtype
         out, lse = attention(inputs, interface, scale)
         plain, _ = attention(inputs, interface, scale, dtype)
-        return cls(out, lse, RELATIVE_L2[dtype], 2 * largest(plain - out) + rounding_step(largest(out), dtype))
+        lost = None if interface.offset is None else _lost_rows(inputs, interface, scale, out)
+        if lost is not None:
+            out, plain = out.masked_fill(lost, 0), plain.masked_fill(lost, 0)
+        largest_error = 2 * largest(plain - out) + rounding_step(largest(out), dtype)
+        return cls(
+            out, lse, RELATIVE_L2[dtype], largest_error, lost, _underflow(inputs) if interface.pointwise else None
+        )
+
+    def error(self, out: torch.Tensor) -> torch.Tensor:
+        error = (out - self.out).abs_().sub_(self.underflow or 0).clamp_(min=0)
+        return error if self.lost is None else error.masked_fill_(self.lost, 0)
 
     def relative_error(self, out: torch.Tensor) -> float:
-        error, size = float((out - self.out).norm()), float(self.out.norm())
+        error, size = float(self.error(out).norm()), float(self.out.norm())
         return error / size if size else (math.inf if error else 0.0)
 
     def misses(self, out: torch.Tensor, lse: torch.Tensor | None = None) -> Iterator[str]:
         """Each way in which the result is wrong."""
-        error = (out - self.out).abs()
+        if self.lost is not None:
+            out, lse = out.masked_fill(self.lost, 0), lse if lse is None else self.lse.where(self.lost[..., 0].mT, lse)
+        error = self.error(out)
+        dead = (self.out == 0).all(3, keepdim=True) if self.underflow is None else self.lse.isneginf().mT.unsqueeze(3)
         if not out.isfinite().all():
             yield f"out is NaN or infinite {box(~out.isfinite())}"
         elif (relative := self.relative_error(out)) > self.relative_l2:
@@ -48,7 +65,7 @@ class Expected:
             yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {box(worst)}"
         elif (wrong := error > self.largest_error).any():
             yield f"out is off by up to {largest(error):.2e}, over {self.largest_error:.2e}, {box(wrong)}"
-        elif (wrong := (out != 0) & (self.out == 0).all(3, keepdim=True)).any():
+        elif (wrong := (out != 0) & dead).any():
             yield f"out is not 0 in rows that see no key, {box(wrong)}"
         if lse is not None:
             allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR)
@@ -56,6 +73,22 @@ class Expected:
             if not right.all():
                 found, wanted = float(lse[~right][0]), float(self.lse[~right][0])
                 yield f"lse is {found:.8g}, not {wanted:.8g}, and wrong {box(~right.transpose(1, 2))}"
+
+
+def _lost_rows(inputs: Inputs, interface: Interface, scale: float, out: torch.Tensor) -> torch.Tensor:
+    """Those out of a fixed maximum's reach, or in which a pointwise weight or the output is near overflow."""
+    peak, dtype = peaks(inputs, interface, scale).unsqueeze(3) - (interface.offset or 0), inputs.q.dtype
+    if not interface.pointwise:
+        return peak.isfinite() & ((peak < REACH[dtype][0]) | (peak > REACH[dtype][1]))
+    most = 0.98 * torch.finfo(dtype).max
+    return (out.abs() > most).any(3, keepdim=True) | ((peak > most) & (interface.function == "relu"))
+
+
+def _underflow(inputs: Inputs) -> float:
+    """Each weight, and then the output, may be off by half of its type's least step. In bf16 that may be flushed."""
+    limits = torch.finfo(inputs.q.dtype)
+    least = limits.smallest_normal * (limits.eps / 2 if inputs.q.dtype == torch.float16 else 1)
+    return least * (1 + largest(torch.linalg.vector_norm(inputs.v, dim=1, dtype=torch.float32)))
 
 
 def largest(tensor: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 """Attention in plain PyTorch, a block of rows at a time so that memory stays small."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -28,6 +28,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
+_POINTWISE = {"sigmoid": torch.sigmoid, "relu": torch.relu}
 
 
 class Sight:
@@ -66,10 +67,34 @@ class Sight:
 def attention(
     inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype = torch.float64
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and LSE with every step rounded to `dtype`. A ragged batch's are packed into a batch of one."""
-    q, k, v = inputs
+    """The output and LSE with every step rounded to `dtype`. A ragged batch's are packed into a batch of one.
+
+    Pointwise weights have no use for the LSE of their logits, but it tells which rows see no key, or a NaN.
+    """
+    q, _, v = inputs
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=dtype)
     lse = q.new_zeros(q.shape[:3], dtype=dtype)
+    sinks = inputs.others["sinks"].view(-1, 1, 1) if "sinks" in inputs.others else None
+    for place, where, logits, values in _logit_blocks(inputs, interface, scale, dtype):
+        out[place], lse[place], _ = weighted(logits, values, sinks, where.listings, interface)
+    if interface.varlen:
+        out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
+    return out, lse.mT
+
+
+def peaks(inputs: Inputs, interface: Interface, scale: float) -> torch.Tensor:
+    """Each row's largest logit, as (batch, rows, heads) and packed as the output is. It is -inf where there is none."""
+    found = inputs.q.new_full(inputs.q.shape[:3], -math.inf, dtype=torch.float64)
+    for place, _, logits, _ in _logit_blocks(inputs, interface, scale, torch.float64):
+        found[place] = torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(3).mT
+    return packed(found, inputs.rows) if interface.varlen else found
+
+
+def _logit_blocks(
+    inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype
+) -> Iterator[tuple[tuple[slice, slice], Positions, torch.Tensor, torch.Tensor]]:
+    """Each block's sequences and rows, what those see, their logits, and their V."""
+    q, k, v = inputs
     sight = Sight(inputs, interface)
     parameters = parameters_of(inputs, interface)
     batch_blocks, row_blocks = blocks_of(inputs, BLOCK_ELEMENTS)
@@ -78,12 +103,7 @@ def attention(
         for rows in row_blocks:
             where = sight.of(batches, rows)
             scores = scores_of(fresh(q[batches, rows], dtype), keys, scale)
-            logits = logits_of(scores, parameters, inputs.first_head, interface, where)
-            sinks = inputs.others["sinks"].view(-1, 1, 1) if "sinks" in inputs.others else None
-            out[batches, rows], lse[batches, rows], _ = weighted(logits, values, sinks, where.listings)
-    if interface.varlen:
-        out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
-    return out, lse.mT
+            yield (batches, rows), where, logits_of(scores, parameters, inputs.first_head, interface, where), values
 
 
 def blocks_of(inputs: Inputs, elements: int) -> tuple[list[slice], list[slice]]:
@@ -140,12 +160,22 @@ def _evaluate(expression: expressions.Expression, values: Mapping[str, torch.Ten
 
 
 def weighted(
-    logits: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, listings: torch.Tensor | None = None
+    logits: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    listings: torch.Tensor | None = None,
+    interface: Interface | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The output and the LSE, both starting (batch, rows, heads), and the weights, with the sink's after the keys'."""
+    """The output and the LSE, both starting (batch, rows, heads), and the weights, with the sink's after the keys'.
+
+    The weights are a softmax's, unless `interface` has others.
+    """
     sinks = logits.new_full((), -math.inf) if sinks is None else sinks.to(logits.dtype)
     with_sink = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], dim=3)
-    if listings is None:
+    if interface and interface.pointwise:
+        weights, lse = _POINTWISE[interface.function](with_sink - (interface.offset or 0)), with_sink.logsumexp(3)
+        weights = weights if listings is None else weights * torch.nn.functional.pad(listings, (0, 1)).to(weights.dtype)
+    elif listings is None:
         weights, lse = with_sink.softmax(3), with_sink.logsumexp(3)
     else:
         weights, lse = _counted_softmax(with_sink, torch.nn.functional.pad(listings, (0, 1), value=1))

@@ -109,7 +109,8 @@ def differentiable(launch: Call, step: Step) -> Call:
 class _Launched(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Call, step: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = tuple(launch(dict(zip(step.keys, tensors, strict=True)), step.options.get("scale")))
+        result = launch(dict(zip(step.keys, tensors, strict=True)), step.options.get("scale"))
+        results = (result,) if isinstance(result, Tensor) else tuple(result)
         _save(ctx, step, tensors, results)
         return results
 
@@ -142,13 +143,13 @@ def _save(ctx: Any, step: Step, tensors: Sequence[Tensor], results: Sequence[Ten
     ctx.set_materialize_grads(False)
     if gradients.is_partial(results):
         ctx.mark_non_differentiable(results[1])
-    ctx.save_for_backward(*tensors, *results)
+    ctx.save_for_backward(*tensors, *(results if gradients.has_statistics(results) else ()))
 
 
 def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
     """A gradient for each of the call's tensors. `incoming` are those of its results."""
     saved = ctx.saved_tensors
-    inputs, results = dict(zip(ctx.step.keys, saved, strict=False)), saved[-len(incoming) :]
+    inputs, results = dict(zip(ctx.step.keys, saved, strict=False)), saved[len(ctx.step.keys) :]
     if not torch.is_grad_enabled():
         found = _gradients(ctx.step, inputs, results, incoming)
     else:
@@ -163,6 +164,8 @@ def _gradients(step: Step, inputs: Tensors, results: Sequence[Tensor], incoming:
     options = step.options
     if not options["backward"]:  # a graph that was traced with no gradients kept no LSE
         results = step.op(list(inputs.values()), joined(inputs), **{**options, "backward": True})
+    if incoming[0] is None and not gradients.has_statistics(results):
+        return {}
     if masks.KEY in inputs and inputs[masks.KEY].requires_grad:  # likewise, it may not have known
         options = {**options, "bias": True}
     given = {**inputs, **gradients.normalized(results, incoming, inputs["q"].dtype)}

@@ -20,7 +20,7 @@ class BackwardKernel(Loaded):
         spec asks.
 
         `given` has those inputs, with a v even where V is K. It also has the normalized results `out` and `lse`, and
-        their gradients `d_out` and, unless it is zero, `d_lse`.
+        their gradients `d_out` and, unless it is zero, `d_lse`. Pointwise weights take only `d_out` of those.
         """
         if deterministic and "indices" in self.interface.arguments:
             raise checks.not_deterministic()

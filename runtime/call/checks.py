@@ -44,6 +44,7 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
 def check_options(interface: Interface, return_lse: bool, num_splits: int | None) -> None:
     if return_lse and "lse" not in interface.arguments:
         cause = "has `lse: false`" if interface.normalized else "returns a Partial, whose LSE fmhagen.merge gives"
+        cause = f"has `function: {interface.function}`, and so no LSE" if interface.pointwise else cause
         raise ValueError(f"return_lse cannot be used: this kernel {cause}")
     if num_splits is None:
         return
@@ -121,7 +122,7 @@ def declarations(interface: Interface, given: Tensors, spec_keys: Mapping[str, s
     declared = {interface.keys[name]: arguments[name] for name in interface.inputs}
     if interface.v_is_k and "v" in given:
         declared["v"] = arguments["k"]._replace(dims=(*arguments["k"].dims[:-1], interface.head_dim_v))
-    if "out" in given:
+    if "out" in given and "out" in arguments:
         declared["out"] = arguments["out"]
     if "d_lse" not in given:
         declared.pop("d_lse", None)

@@ -29,8 +29,15 @@ def is_partial(results: Sequence[Tensor]) -> bool:
     return results[0].dtype is torch.float32
 
 
+def has_statistics(results: Sequence[Tensor]) -> bool:
+    """Pointwise weights have none, and their backward needs no result. What pads an op's results is not in fp32."""
+    return len(results) > 1 and results[1].dtype is torch.float32
+
+
 def normalized(results: Sequence[Tensor], incoming: Sequence[Tensor | None], dtype: torch.dtype) -> Tensors:
     """A call's results and their gradients, as the backward module takes them."""
+    if not has_statistics(results):
+        return {} if incoming[0] is None else {"d_out": incoming[0]}
     out, d_out = results[0], torch.zeros_like(results[0]) if incoming[0] is None else incoming[0]
     if not is_partial(results):
         given = {"out": out, "lse": results[1], "d_out": d_out}
@@ -89,7 +96,8 @@ def declared(declare: Declare, given: Tensors, options: Mapping[str, Any]) -> De
     forward = declare(inputs, {**options, "return_lse": False, "backward": True})
     operands, per_head = _keys(given)
     columns = [Argument("output", "fp32", ("heads_q", len(per_head)), "rows")] if per_head else []
-    results = dict(zip(_RESULTS, [*forward.outputs[:2]] * 2, strict=True))
+    returned = dict(zip(("out", "lse"), forward.outputs, strict=False))
+    results = {prefix + name: each for prefix in ("", "d_") for name, each in returned.items()}
     last = [forward.inputs[masks.KEY]] if options.get("bias") else []
     outputs = [*(forward.inputs[key] for key in operands), *columns, *last]
     return Declared({**forward.inputs, **results}, outputs, forward.formulas)

@@ -47,7 +47,7 @@ class TraceableKernel(Kernel):
         return_lse, num_splits = options
         bias = autograd.bias_needs_gradient(given)
         with torch.no_grad():
-            launch = self.recipe(given, (return_lse or self.normalized, num_splits)).then(self.bound)
+            launch = self.recipe(given, (return_lse or _saves_lse(self), num_splits)).then(self.bound)
         _backward_of(self, given, bias)
         keywords = {
             "key": self.key,
@@ -130,7 +130,11 @@ def _backward_of(kernel: TraceableKernel, given: Tensors, bias: bool) -> Callabl
 def _returns_lse(kernel: TraceableKernel, given: Tensors, return_lse: bool, backward: bool, bias: bool) -> bool:
     if backward:
         _backward_of(kernel, given, bias)
-    return return_lse or (backward and kernel.normalized)
+    return return_lse or (backward and _saves_lse(kernel))
+
+
+def _saves_lse(kernel: TraceableKernel) -> bool:
+    return kernel.normalized and not kernel.interface.pointwise
 
 
 @_launch.register_fake

@@ -14,6 +14,7 @@ import fmhagen
 from fmhagen.api.kernels import forget_kernels
 from fmhagen.runtime import loader
 from tests.support.fake_masks import MaskedAttention, MaskedBackward
+from tests.support.fake_weights import OffsetAttention, PointwiseBackward
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -39,7 +40,8 @@ def kernels_on_the_cpu():
     def load_target(target, bundle=None, spec=""):
         targets.append(target)
         interface = target.module.interface
-        fake = MaskedAttention if interface.direction == "forward" else MaskedBackward
+        fakes = (MaskedAttention, MaskedBackward) if interface.offset is None else (OffsetAttention, PointwiseBackward)
+        fake = fakes[interface.direction == "backward"]
 
         def launch(*arguments):
             fake(**interface.model_dump()).launch(*arguments)  # one each, so that threads share nothing

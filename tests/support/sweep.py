@@ -3,7 +3,7 @@ Hopper's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
 the sweep of specs that have a backward module, which only Hopper has. With `--masks` it writes those with a
-condition, an attn_mask or indices.
+condition, an attn_mask or indices, and with `--weights` those with a sigmoid, a ReLU or a fixed maximum.
 """
 
 import argparse
@@ -100,6 +100,22 @@ MASKED = (
     ("sm_100a", ["indices"], "none", {"head_dim": 128}),
 )
 _BANDS = {**MASKS, "none": {}, "causal": {"right": 0}, "left": {"left": 300}, "top_left": {"align": "top_left"}}
+_FP16, _HOPPER, _BLACKWELL = {"dtype": "fp16"}, {"arch": "sm_90a", "backward": True}, {"arch": "sm_100a"}
+_SIGMOID, _RELU = {"function": "sigmoid"}, {"function": "relu"}
+_ALIBI = {"score": SCORES[0], "parameters": ["a"]}
+# Each way to weigh without a running maximum, on each family and in each direction: the softmax, and the rest.
+WEIGHED = (
+    (_SIGMOID | {"offset": 8.3}, _HOPPER | {"head_dim": 64, "mask": "causal"}),
+    (_RELU | _ALIBI, _HOPPER | _FP16 | {"head_dim": 64, "batch": "varlen", "mask": CONDITIONS["documents"]}),
+    (_RELU | {"offset": 0.5}, _HOPPER | {"head_dim": 128, "mask": {"right": 0, "tensor": "bf16"}}),
+    ({"offset": 2, "sink": True}, {"arch": "sm_90a", "head_dim": 128, "mask": "causal"} | _FP16 | _PLANNED),
+    (_SIGMOID | {"softcap": 30}, _HOPPER | _FP16 | {"head_dim": 512, "mask": {"tensor": "fp32"}} | _BIAS),
+    (_RELU, _HOPPER | _SHARED | {"mask": MASKS["window"], "cache": "padded", "schedule": {"order": "planned"}}),
+    ({"offset": 12, "normalize": False}, _HOPPER | {"head_dim": 328}),
+    (_SIGMOID | {"offset": 3}, _BLACKWELL | {"head_dim": 128, "mask": "causal", "batch": "varlen"}),
+    (_RELU, _BLACKWELL | _LATENT | {"cache": "paged", "mask": {"indices": True}}),
+    ({"offset": -3, "sink": True}, _BLACKWELL | {"head_dim": 64, "mask": MASKS["window"]}),
+)
 
 
 def pairs_in(choices):
@@ -230,9 +246,14 @@ def mask_specs():
     return {f"sweep_masks_{i:02}": yaml.safe_dump(mask_spec(i), sort_keys=False) for i in range(len(MASKED))}
 
 
+def weight_specs():
+    values = ({"dtype": "bf16", **rest, "softmax": softmax} for softmax, rest in WEIGHED)
+    return {f"sweep_weights_{i:02}": yaml.safe_dump(each, sort_keys=False) for i, each in enumerate(values)}
+
+
 def write(name, folder):
-    path = folder / f"{name}.yaml"
-    path.write_text((backward_specs if "gradients" in name else mask_specs if "masks" in name else specs)()[name])
+    path, kinds = folder / f"{name}.yaml", {"gradients": backward_specs, "masks": mask_specs, "weights": weight_specs}
+    path.write_text(kinds.get(name.split("_")[1], specs)()[name])
     return path
 
 
@@ -240,9 +261,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--backward", action="store_true")
-    kind.add_argument("--masks", action="store_true")
+    for flag, listing in [("--backward", backward_specs), ("--masks", mask_specs), ("--weights", weight_specs)]:
+        kind.add_argument(flag, action="store_const", dest="listing", const=listing)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in backward_specs() if arguments.backward else mask_specs() if arguments.masks else specs():
+    for name in (arguments.listing or specs)():
         write(name, arguments.folder)

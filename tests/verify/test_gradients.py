@@ -14,7 +14,7 @@ from fmhagen.verify.gradient_judge import expected_gradients
 from fmhagen.verify.gradient_trial import GradientTrial
 from fmhagen.verify.inputs import Inputs
 from tests.support.fakes import ALIBI, CAUSAL, PADDED, V_IS_K, VARLEN, TorchAttention, interface, taking
-from tests.verify.masked_kernels import cases_run
+from tests.verify import masked_kernels, weighed_kernels
 from tests.verify.quick import finds
 from tests.verify.rounding_backward import RoundingBackward
 
@@ -51,7 +51,8 @@ def test_a_right_backward_passes_every_case(name):
 
 def test_every_case_is_passed_by_some_right_backward():
     """But for one that takes too long here, and whose steps are all those of others."""
-    passed = {case for name in RIGHT for case in cases_of(name)} | cases_run("backward")
+    passed = {case for name in RIGHT for case in cases_of(name)} | masked_kernels.cases_run("backward")
+    passed |= weighed_kernels.cases_run("backward")
     assert GRADIENT_CASES.keys() - passed == {"large_extents"}
 
 

@@ -29,7 +29,7 @@ from tests.support.fakes import (
     interface,
     taking,
 )
-from tests.verify.masked_kernels import cases_run
+from tests.verify import masked_kernels, weighed_kernels
 from tests.verify.quick import finds
 
 WINDOW = Mask(left=1, right=0, align="top_left")
@@ -73,7 +73,8 @@ def test_a_one_hot_v_may_be_wider_than_k():
 
 
 def test_every_case_is_passed_by_some_right_attention():
-    assert {case for name in RIGHT for case in cases_of(name)} | cases_run("forward") == set(CASES)
+    others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward")
+    assert {case for name in RIGHT for case in cases_of(name)} | others == set(CASES)
 
 
 class SlightlyScaled(TorchAttention):

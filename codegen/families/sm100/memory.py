@@ -168,7 +168,7 @@ def _smem_requests(
     ring_key, width = ("smem", "kv"), shape.attention.element.bytes
     row_bytes = ROWS * width
     requests = [
-        Request("factors", ROWS * _CELL_BYTES, ring_key, shape.teams, _CELL_BYTES),
+        *[Request("factors", ROWS * _CELL_BYTES, ring_key, shape.teams, _CELL_BYTES)] * (not shape.attention.pointwise),
         *barrier_requests(sorted(channels, key=lambda channel: channel.name == "kv")),
         Request("tmem_address", _CELL_BYTES, ring_key, align=_CELL_BYTES),
         Request("q", row_bytes * shape.attention.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),

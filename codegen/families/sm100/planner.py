@@ -116,10 +116,11 @@ def _plan_shape(spec: Spec, shape: Shape, tile_v: int) -> Sm100Plan:
         )
     p_stages = tmem["p"].stages if "p" in tmem else shape.teams
     p_in_s = "p" in tmem and tmem["p"].reuses == "s"
-    roles = _roles(shape.teams)
+    roles = _roles(shape.teams, shape.attention)
 
     def channels(kv_stages: int) -> tuple[Channel, ...]:
-        return _channels(roles, shape.teams, kv_stages, tmem["s"].stages, p_stages * shape.p_parts, p_in_s)
+        every = _channels(roles, shape.teams, kv_stages, tmem["s"].stages, p_stages * shape.p_parts, p_in_s)
+        return tuple(channel for channel in every if channel.name != "factor" or not shape.attention.pointwise)
 
     smem, staging_columns = place_smem(spec, shape, channels)
     return Sm100Plan(
@@ -148,6 +149,9 @@ def _plan_shape(spec: Spec, shape: Shape, tile_v: int) -> Sm100Plan:
 def _polynomial_exp2(spec: Spec, shape: Shape) -> float:
     """Up to head_dim 128 the exp2 unit needs as long for a tile as the tensor core does, or longer."""
     asked = spec.softmax.polynomial_exp2
+    if shape.attention.function == "relu":
+        refuse_if_set(("softmax", "polynomial_exp2"), asked, "`function: relu` has no exponentials")
+        return 0.0
     if asked is None:
         return 1 / 8 if shape.attention.padded_qk + shape.o_columns <= 256 else 0.0
     pairs = round(asked * _POLYNOMIAL_STEPS)
@@ -160,13 +164,14 @@ def _polynomial_exp2(spec: Spec, shape: Shape) -> float:
     return pairs / _POLYNOMIAL_STEPS
 
 
-def _roles(teams: int) -> tuple[Role, ...]:
+def _roles(teams: int, attention: Attention) -> tuple[Role, ...]:
     softmax, correction, other = (200, 64, 48) if teams == 2 else (216, 128, 160)
     correction_warp = teams * WARPGROUP_WARPS
     mma_warp = correction_warp + WARPGROUP_WARPS
+    finishing = "rescales O, and writes it out" if attention.has_maximum else "writes O out"
     return (
         Role("softmax", 0, correction_warp, softmax, "turns S into P, one thread to a row"),
-        Role("correction", correction_warp, WARPGROUP_WARPS, correction, "rescales O, and writes it out"),
+        Role("correction", correction_warp, WARPGROUP_WARPS, correction, finishing),
         Role("mma", mma_warp, 1, other, "issues Q K' and P V; owns TMEM"),
         Role("load", mma_warp + 1, 1, other, "loads Q, K and V by TMA"),
         Role("idle", mma_warp + 2, 2, other, "fill the warpgroup, which gives up its registers together"),

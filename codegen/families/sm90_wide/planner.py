@@ -39,6 +39,10 @@ class Sm90WidePlan(ForwardPlan):
         return _k_warps(self.attention)
 
     @property
+    def row_factors(self) -> int:
+        return _row_factors(self.attention)
+
+    @property
     def holds_p_back(self) -> bool:
         """Where V is K, a held P keeps its K tile a step longer, which two slots cannot spare."""
         return not self.attention.v_is_k or self.channel("k").stages > 2
@@ -69,6 +73,11 @@ def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
 
 def _padded_qk(attention: Attention) -> int:
     return MLA_QK if attention.head_dim_qk > PADDED_V else PADDED_V
+
+
+def _row_factors(attention: Attention) -> int:
+    """That go with a P: one by which O follows the maximum, and one that normalizes it."""
+    return attention.has_maximum + (not attention.pointwise)
 
 
 def _k_warps(attention: Attention) -> int:
@@ -112,7 +121,8 @@ def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
     tile = column * _padded_qk(attention)
     rings = {"k": tile} if attention.v_is_k else {"k": tile // 2, "v": tile // 2}
     return [
-        Request("factors", 2 * TEAM_ROWS * 4, key, P_STAGES, align=16),
+        *[Request("factors", _row_factors(attention) * TEAM_ROWS * 4, key, P_STAGES, align=16)]
+        * (not attention.pointwise),
         board_request(attention),
         *barrier_requests(_channels(attention, stages, cluster)),
         Request("q", column * (_padded_qk(attention) - Q_HELD), key, align=SWIZZLE_ALIGN),

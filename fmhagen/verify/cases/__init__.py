@@ -22,6 +22,7 @@ from fmhagen.verify.cases import (
     unseen,
     values,
     views,
+    weights,
 )
 from fmhagen.verify.forward_trial import splits_keys
 from fmhagen.verify.visibility import chooses_keys, is_biased, labels_of, mask_tensors_of
@@ -38,8 +39,26 @@ def _has_lengths(interface: Interface) -> bool:
     return interface.varlen or interface.cache != "dense"
 
 
+def _has_maximum(interface: Interface) -> bool:
+    return interface.offset is None
+
+
+def _has_offset(interface: Interface) -> bool:
+    return interface.offset is not None
+
+
+def _has_bare_offset(interface: Interface) -> bool:
+    """Of a softmax whose logits are its scores."""
+    return _has_offset(interface) and not (interface.pointwise or interface.softcap or interface.score)
+
+
+def _takes_huge_logits(interface: Interface) -> bool:
+    """fp32 would drown what a score adds to them."""
+    return _has_maximum(interface) and interface.score is None
+
+
 def _rounds_to_fp16(interface: Interface) -> bool:
-    return interface.arguments["out"].dtype == "fp16" and not interface.v_is_k
+    return _has_maximum(interface) and interface.arguments["out"].dtype == "fp16" and not interface.v_is_k
 
 
 def _can_merge(interface: Interface) -> bool:
@@ -50,7 +69,7 @@ def _can_merge(interface: Interface) -> bool:
 
 def _scales_freely(interface: Interface) -> bool:
     """A score may overflow by itself, and fp16 cannot hold gradients that differ by a factor of 1e30."""
-    return interface.score is None and (interface.direction, interface.dtype) != ("backward", "fp16")
+    return _takes_huge_logits(interface) and (interface.direction, interface.dtype) != ("backward", "fp16")
 
 
 def _has_mask(interface: Interface) -> bool:
@@ -96,13 +115,16 @@ _ALL = (
     Case(values.visible_keys, only="forward"),
     Case(gradients.visible_keys, only="backward"),
     Case(gradients.one_key, only="backward"),
-    Case(gradients.through_the_lse, only="backward"),
+    Case(gradients.through_the_lse, lambda interface: not interface.pointwise, only="backward"),
     Case(gradients.expanded_gradients, only="backward"),
-    Case(values.negative_logits),
-    Case(values.growing_maximum),
-    Case(values.scale),
+    Case(values.negative_logits, _has_maximum),
+    Case(values.growing_maximum, _has_maximum),
+    Case(values.scale, _has_maximum),
     Case(values.scale_extreme, _scales_freely),
-    Case(values.huge_logits, lambda interface: interface.score is None),  # which fp32 would drown
+    Case(values.huge_logits, _takes_huge_logits),
+    Case(weights.far_logits, _has_offset),
+    Case(weights.any_scale, _has_offset),
+    Case(weights.beyond_the_maximum, _has_bare_offset, only="forward"),
     Case(values.largest_values, _rounds_to_fp16, only="forward"),
     Case(values.nan_key, only="forward"),
     Case(values.softcap, lambda interface: interface.softcap is not None),

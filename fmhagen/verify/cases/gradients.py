@@ -7,7 +7,7 @@ import torch
 
 from fmhagen.verify.autograd import Upstream
 from fmhagen.verify.cases.sequences import INT_MAX, clamped_offsets, offsets
-from fmhagen.verify.cases.values import mask_edges
+from fmhagen.verify.cases.values import mask_edges, may_vanish
 from fmhagen.verify.gradient_trial import RESULTS, GradientTrial, with_rows
 
 
@@ -16,6 +16,9 @@ def visible_keys(trial: GradientTrial) -> None:
     dim = trial.interface.head_dim_v
     for inputs, seen in mask_edges(trial):
         inputs.q.div_(4)
+        if trial.interface.offset is not None:  # every score is then above it
+            inputs.k[..., -1] = 2
+            inputs.q[..., -1] = (trial.interface.offset + 4) * math.sqrt(trial.interface.head_dim_qk) / 2
         every = range(len(seen))
         for rows in dict.fromkeys([every[:dim], every[-dim:], every[:: math.ceil(len(every) / dim)]]):
             d_out = torch.zeros_like(trial.upstream(inputs).d_out)
@@ -23,8 +26,7 @@ def visible_keys(trial: GradientTrial) -> None:
             arguments, label = trial.lay_out(inputs), f"{inputs}, dO in rows {rows[0]}..{rows[-1]}"
             trial.judge(arguments, trial.pose(inputs, arguments, upstream=Upstream(d_out)), label)
             found, listed = trial.gradients(arguments)["v"][0, : seen.shape[1], 0, : len(rows)].T != 0, seen[list(rows)]
-            # A custom score can give a key so little weight that it rounds to 0.
-            right = not (found & ~listed).any() if trial.interface.score else torch.equal(found, listed)
+            right = not (found & ~listed).any() if may_vanish(trial.interface) else torch.equal(found, listed)
             trial.require(right, f"{label}: rows saw the wrong keys")
 
 
@@ -58,8 +60,11 @@ def expanded_gradients(trial: GradientTrial) -> None:
     one = torch.ones((), device=trial.device)
     for row in (one.to(d_out.dtype), d_out[0, 0, 0]):
         arguments = trial.lay_out(inputs)
-        expected = trial.pose(inputs, arguments, upstream=Upstream(row.expand_as(d_out), one.expand(d_out.shape[:3])))
-        expanded = {"d_out": row.expand_as(arguments["d_out"]), "d_lse": one.expand_as(arguments["d_lse"])}
+        d_lse = None if trial.interface.pointwise else one.expand(d_out.shape[:3])
+        expected = trial.pose(inputs, arguments, upstream=Upstream(row.expand_as(d_out), d_lse))
+        expanded = {
+            name: t.expand_as(arguments[name]) for name, t in [("d_out", row), ("d_lse", one)] if name in arguments
+        }
         trial.judge(arguments | expanded, expected, f"{inputs}, dO with strides {expanded['d_out'].stride()}")
 
 

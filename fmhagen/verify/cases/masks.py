@@ -24,7 +24,7 @@ def full_blocks(trial: Trial) -> None:
         for label in (1, 0) if labels_of(trial.interface) else (1,):
             inputs = trial.ragged(rows, keys)
             inputs = showing(trial, inputs, inputs.k.new_ones(max(keys), dtype=torch.bool), label, label)
-            if isinstance(trial, ForwardTrial) and len(rows) == 1:
+            if isinstance(trial, ForwardTrial) and len(rows) == 1 and trial.interface.offset is None:
                 inputs.q.zero_()
                 inputs.v.copy_(torch.arange(max(keys)).view(-1, 1, 1))
             trial.check(inputs, "nothing masked")

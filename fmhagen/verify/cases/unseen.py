@@ -18,7 +18,7 @@ def later_tokens(trial: ForwardTrial) -> None:
     right = trial.interface.mask.right or 0
     cut = trial.size(1000, 360) + min(right, _WIDEST)
     inputs, others = (trial.inputs(cut + 100, cut + 100, heads=(4, 2)) for _ in range(2))
-    inputs.q.mul_(5)
+    inputs.q.mul_(5 if trial.interface.offset is None else 1)  # an offset has no maxima, and they might overflow
     for tensor, other in zip(inputs, others, strict=True):
         other[:, :cut] = tensor[:, :cut]
     others.q[:, cut:] *= 20

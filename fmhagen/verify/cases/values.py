@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from fmhagen.runtime.call.tensors import DTYPES
+from fmhagen.runtime.interface import Interface
 from fmhagen.verify.cases.masks import without_bias
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Inputs
@@ -20,14 +21,21 @@ def visible_keys(trial: ForwardTrial) -> None:
     for inputs, seen in mask_edges(trial):
         q, k, v = inputs
         keys = torch.arange(k.shape[1], device=trial.device)
-        q.zero_()
+        if interface.offset is None:
+            q.zero_()
+        else:  # above the offset, and unequal, since the weights' roundings would otherwise add up
+            q.tanh_().add_(interface.offset + 3.5).mul_(math.sqrt(interface.head_dim_qk))
         for tensor in (k, v):
             tensor.zero_()[0, keys, 0, keys % min(dim, tensor.shape[3])] = 1
         listed = seen.float() @ v[0, :, 0].float() != 0
         found = trial.check(inputs)[0, :, 0] != 0
-        # A custom score can give a key so little weight that it rounds to 0.
-        right = not (found & ~listed).any() if interface.score else torch.equal(found, listed)
+        right = not (found & ~listed).any() if may_vanish(interface) else torch.equal(found, listed)
         trial.require(right, f"{inputs}: rows saw the wrong keys")
+
+
+def may_vanish(interface: Interface) -> bool:
+    """A custom score, or a cap below the offset, can give a key so little weight that it rounds to 0."""
+    return bool(interface.score or (interface.softcap and interface.offset))
 
 
 def mask_edges(trial: Trial) -> Iterator[tuple[Inputs, torch.Tensor]]:

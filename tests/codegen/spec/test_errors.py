@@ -18,7 +18,7 @@ from tests.support import GOLDEN
 from tests.support.fixes import offered_fixes, with_fix
 
 CODEGEN = Path(errors.__file__).parents[1]
-FILES = [GOLDEN / f"{stage}_errors.txt" for stage in ("reading", "score", "mask", "planning")]
+FILES = [GOLDEN / f"{stage}_errors.txt" for stage in ("reading", "score", "mask", "weight", "planning")]
 SPEC = "arch: sm_90a\ndtype: bf16\nhead_dim: 64\n"
 # The calls that can make an error.
 REFUSERS = {"Refusal", "ScoreError", "Problem", "refuse_file", "_fatal", "_note", "choose", "refuse_if_set"}
