@@ -18,7 +18,8 @@ from fmhagen.verify.visibility import is_biased
 def visible_keys(trial: ForwardTrial) -> None:
     """With equal scores and a one-hot V, a row's output lists the keys that it saw, and is 0 if it saw none."""
     interface, dim = trial.interface, trial.interface.head_dim_v
-    for inputs, seen in mask_edges(trial):
+    heads = 1 if interface.offset is None else 8  # one weight, rounded twice, may miss by chance what a mean does not
+    for inputs, seen in mask_edges(trial, heads):
         q, k, v = inputs
         keys = torch.arange(k.shape[1], device=trial.device)
         if interface.offset is None:
@@ -38,13 +39,13 @@ def may_vanish(interface: Interface) -> bool:
     return bool(interface.score or (interface.softcap and interface.offset))
 
 
-def mask_edges(trial: Trial) -> Iterator[tuple[Inputs, torch.Tensor]]:
-    """Problems of one head that reach both edges of the mask, each with the keys that its rows see."""
+def mask_edges(trial: Trial, heads: int = 1) -> Iterator[tuple[Inputs, torch.Tensor]]:
+    """Problems of one KV head that reach both edges of the mask, each with the keys that its first head's rows see."""
     dim, tile_q, mask = trial.interface.head_dim_v, trial.interface.tile_q, trial.interface.mask
     past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
     shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
     for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
-        inputs = with_sinks(trial.inputs(seq_q, seq_k, heads=(1, 1)), 0)
+        inputs = with_sinks(trial.inputs(seq_q, seq_k, heads=(heads, 1)), 0)
         yield inputs, Sight(inputs, trial.interface).pairs()[0, 0]
 
 
