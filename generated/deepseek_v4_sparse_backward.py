@@ -738,17 +738,31 @@ def scatter_product(
 ) -> None:
     """Adds weights' operand. `sums` are the addresses for this thread's two keys, and negative for none.
 
-    The two teams take blocks of 64 columns in turn, so one multiplies while the other adds.
+    The two teams take blocks of 64 columns in turn, so one multiplies while the other adds. Neighbouring quads
+    swap halves, so that an instruction adds whole lines of 128 bytes to four keys, which L2 takes a tenth faster.
     """
+    lane = cute.arch.lane_idx()
+    both = [[cute.arch.shuffle_sync(own, lane & ~4 | quad) for quad in (0, 4)] for own in sums]
     for block in cutlass.range(64 * team, columns, 128, unroll=1):
         product = accumulator(64)
         start_gemm_down(product, weights, columns_from(operand, block), 64, add=False)
         warpgroup.wait_group(0)
         for r in cutlass.range_constexpr(2):
-            own = sums[r] + Int64(4 * block + 16 * quad_lane())
-            for part in cutlass.range_constexpr(4):
-                values = [row_of(product, r)[4 * part + i] for i in range(4)]
-                add_four(own + 64 * part, values, (sums[r] >= 0) & (block + 16 * part < columns))
+            for half in cutlass.range_constexpr(2):
+                column = block + 32 * half
+                lines = swap_halves([row_of(product, r)[8 * half + i] for i in range(8)], lane & 4 != 0)
+                for key, values in zip(both[r], lines, strict=True):
+                    add_four(key + Int64(4 * column + 16 * (lane & 7)), values, (key >= 0) & (column < columns))
+
+
+def swap_halves(own: list[Float32], is_odd: Boolean) -> tuple[list[Float32], list[Float32]]:
+    """This lane's four values of the even quad's key, and those of the odd quad's."""
+
+    def pick(if_odd: list[Float32], if_even: list[Float32]) -> list[Float32]:
+        return [Float32(cutlass.select_(is_odd, *pair)) for pair in zip(if_odd, if_even, strict=True)]
+
+    theirs = [cute.arch.shuffle_sync_bfly(value, 4) for value in pick(own[:4], own[4:])]
+    return pick(theirs, own[:4]), pick(own[4:], theirs)
 
 
 def add_four(address: Int64, values: list[Float32], wanted: Boolean) -> None:

@@ -200,7 +200,7 @@ class Pattern(NamedTuple):
         own = [cutlass.min(key, seq.seqlen_k - 1) for key in lane_columns(tile * TILE_KV, TILE_KV)]
         keys = [self.key(seq, batch, key) for key in own]
         for head in cutlass.range(heads.low, heads.low + 1, unroll=1):
-            rows = [cutlass.min(token, tokens.high) for token in lane_columns(tokens.low, TILE_Q)]
+            rows = [cutlass.min(token, tokens.high) for token in lane_columns(tokens.low, 64)]
             found = try_pairs(sees, [self.query(seq, batch, head, token) for token in rows], keys, found)
         return found
 
@@ -208,7 +208,7 @@ class Pattern(NamedTuple):
         """What one thread can tell of a tile."""
         q_pos = Bounds(*(area.seq.diagonal(0) + token for token in area.tokens))
         k_pos = Bounds(tile * TILE_KV, cutlass.max(cutlass.min((tile + 1) * TILE_KV, area.seq.seqlen_k) - 1, 0))
-        query = Query(q_pos, self.bounds(0, area.seq, area.batch, q_pos, TILE_Q))
+        query = Query(q_pos, self.bounds(0, area.seq, area.batch, q_pos, 64))
         key = Key(k_pos, self.bounds(0, area.seq, area.batch, k_pos, TILE_KV))
         return findings_of(tile_sees(query, key))
 
@@ -243,8 +243,13 @@ class Work(NamedTuple):
     def entry(self, tile: Tile, step: Int32) -> Int32:
         return list_word(self.pattern.mLists, tile.listed, tile.last_kv - step)
 
+    def own_entry(self, tile: Tile, step: Int32, first_row: Int32) -> Int32:
+        """As it would be for a tile of only the 64 rows from `first_row`."""
+        entry = self.entry(tile, step)
+        return entry >> 2 * TEAMS << 2 | entry >> ((first_row - tile.first_row) >> 5) & 3
+
     def first_key(self, tile: Tile, step: Int32) -> Int32:
-        return (self.entry(tile, step) >> 2) * TILE_KV
+        return (self.entry(tile, step) >> 2 * TEAMS) * TILE_KV
 
     def origin(self, tile: Tile, row: Int32) -> Origin:
         place = self.place(tile, row)
@@ -296,8 +301,9 @@ def find_marks(pattern: Pattern, seq: Sequence, origins: list[Origin], entry: In
     return Marks(first_key, entry & 3, queries, keys)
 
 
-def look_up(work: Work, tile: Tile, rows: list[Int32], step: Int32) -> Marks:
-    return find_marks(work.pattern, tile.seq, [work.origin(tile, row) for row in rows], work.entry(tile, step))
+def look_up(work: Work, tile: Tile, first_row: Int32, rows: list[Int32], step: Int32) -> Marks:
+    entry = work.own_entry(tile, step, first_row)
+    return find_marks(work.pattern, tile.seq, [work.origin(tile, row) for row in rows], entry)
 
 
 @cute.kernel
@@ -316,11 +322,12 @@ def list_tiles(work: Work) -> None:
     seq = work.seq
     if (q_tile >= 0) & (q_tile < seq.q_tiles()):
         first_row = q_tile * TILE_Q
-        rows = Bounds(first_row, cutlass.min(first_row + TILE_Q, seq.rows()) - 1)
-        area = Area(seq, batch, Bounds(head, head), rows)
-        last_kv = seq.mask().last_kv(rows.high)
+        last_row = cutlass.min(first_row + TILE_Q, seq.rows()) - 1
+        rows = [Bounds(*(cutlass.min(first_row + 64 * team + i, last_row) for i in (0, 63))) for team in range(TEAMS)]
+        blocks = [Area(seq, batch, Bounds(head, head), each) for each in rows]
+        last_kv = seq.mask().last_kv(last_row)
         count = seq.mask().kv_steps(first_row, last_kv)
-        write_list(work.pattern, area, last_kv + 1 - count, count, list_at(lists, number))
+        write_list(work.pattern, blocks, last_kv + 1 - count, count, list_at(lists, number))
 
 
 @cute.kernel
@@ -495,7 +502,7 @@ def attend_tiles(
         release(kv, use)
         if tile.steps == 1:
             warp_arrive(q.empty(q_use))
-        marks = look_up(work, tile, [first_row + thread_row(r) for r in range(2)], 0)
+        marks = look_up(work, tile, first_row, [first_row + thread_row(r) for r in range(2)], 0)
         prepare_scores(tS, work, tile, first_row, marks, scale)
         peaks = thread_peaks(tS)
         softmax.start(peaks, scale.late)
@@ -509,7 +516,7 @@ def attend_tiles(
             start_gemm(tS, sQ[None, None, team], sK[None, None, kv.slot(use)], DEPTH_QK, add=False)
             start_gemm(tO, tP, sV[None, None, kv.slot(v_use)], TILE_KV, add=step > 1, b_is_v=True)
             pass_turn(team, TEAMS, in_turns)
-            marks = look_up(work, tile, [first_row + thread_row(r) for r in range(2)], step)
+            marks = look_up(work, tile, first_row, [first_row + thread_row(r) for r in range(2)], step)
 
             warpgroup.wait_group(1)
             release(kv, use)
@@ -1024,7 +1031,7 @@ LIST_THREADS = 256
 
 
 class Area(NamedTuple):
-    """The rows of a Q tile."""
+    """A block of a Q tile's rows."""
 
     seq: Any
     batch: Int32
@@ -1058,16 +1065,14 @@ def from_lane(values: tuple, lane: Int32) -> tuple:
 
 @cute.jit
 def try_pairs(sees: cutlass.Constexpr[Callable], queries: list, keys: list, found: Int32) -> Int32:
-    """Adds to `found` what the lanes' queries make of all their keys. Most tiles prove mixed in the first turn."""
+    """Adds to `found` what the lanes' queries make of all their keys. Most tiles prove mixed in the first round."""
     turn = Int32(0)
     while (turn < 32) & (found != IS_SEEN | NEEDS_WHERE):
-        some, every = Boolean(False), Boolean(True)
-        for key in [from_lane(each, cute.arch.lane_idx() ^ turn) for each in keys]:
-            for query in queries:
-                some, every = some | sees(query, key), every & sees(query, key)
-        found |= choose(cute.arch.vote_any_sync(some), IS_SEEN, 0)
-        found |= choose(cute.arch.vote_all_sync(every), 0, NEEDS_WHERE)
-        turn += 1
+        theirs = [from_lane(key, cute.arch.lane_idx() ^ (turn + i)) for key in keys for i in range(4)]
+        seen = sum(Int32(sees(query, key)) for key in theirs for query in queries)
+        found |= choose(cute.arch.vote_any_sync(seen > 0), IS_SEEN, 0)
+        found |= choose(cute.arch.vote_any_sync(seen < len(theirs) * len(queries)), NEEDS_WHERE, 0)
+        turn += 4
     return found
 
 
@@ -1102,17 +1107,22 @@ def append_entries(target: cute.Tensor, length: Int32, entry: Int32, wanted: Boo
 
 
 @cute.jit
-def write_list(pattern: Any, area: Area, first: Int32, count: Int32, target: cute.Tensor) -> None:
+def write_list(pattern: Any, blocks: list[Area], first: Int32, count: Int32, target: cute.Tensor) -> None:
     """A CTA lists those of the band's `count` tiles in which anything is seen: the last, if there is none."""
-    length, last = Int32(0), first + count - 1
+    length, last, bits = Int32(0), first + count - 1, 2 * len(blocks)
     for start in cutlass.range(first, last + 1, LIST_THREADS, unroll=1):
         tile = start + own_candidate(cute.arch.lane_idx())
-        found = pattern.settled(area, start, choose(tile <= last, pattern.judge(area, cutlass.min(tile, last)), 0))
-        length = append_entries(target, length, tile << 2 | found & 3, found & IS_SEEN != 0)
+        entry, is_seen = tile << bits, Boolean(False)
+        judged = [choose(tile <= last, pattern.judge(area, cutlass.min(tile, last)), 0) for area in blocks]
+        for i in cutlass.range_constexpr(len(blocks)):
+            found = pattern.settled(blocks[i], start, judged[i])
+            entry |= choose(found & IS_SEEN != 0, found & 3, NEEDS_WHERE | NEEDS_TENSOR) << 2 * i
+            is_seen |= found & IS_SEEN != 0
+        length = append_entries(target, length, entry, is_seen)
     if cute.arch.thread_idx()[0] == 0:
         target[0] = cutlass.max(length, cutlass.min(count, 1))
         if length == 0:
-            target[1] = last << 2 | NEEDS_WHERE | NEEDS_TENSOR
+            target[1] = ((last + 1) << bits) - 1
 
 
 class Origin(NamedTuple):

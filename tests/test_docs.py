@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks import report
 from benchmarks.grid import FA4, GRID
+from benchmarks.masks import report as masks
+from benchmarks.masks.results import Results as MaskResults
 from benchmarks.results import Results
 from benchmarks.workloads import report as workloads
 from benchmarks.workloads import sections
@@ -77,6 +79,11 @@ def results():
 def test_the_performance_tables(name, run, markdown, golden):
     page, results = DOCS / name, Results.model_validate_json(RESULTS.with_name(run).read_bytes())
     golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", markdown(results)))
+
+
+def test_the_tables_of_masks(golden):
+    page, results = DOCS / "masks.md", MaskResults.model_validate_json(RESULTS.with_name("h100_masks.json").read_bytes())
+    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", masks.markdown(results)))
 
 
 def test_the_readmes_headlines(golden, results):

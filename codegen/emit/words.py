@@ -197,8 +197,10 @@ def _order(plan: Plan) -> Variable:
         kind = "RaggedFoldedOrder" if a.triangular else "RaggedOrder"
         return Variable("order", kind, f"{kind}(Int32(sm_count), job_table(mOrder, {heads}, sm_count))")
     kind, make = ("FoldedOrder", "folded_order") if a.triangular else ("EvenOrder", "even_order")
+    kind, make = ("RankedOrder", "ranked_order") if a.ranks_tiles else (kind, make)
     workers = "cutlass.max(cute.math.floordiv(Int32(sm_count), CLUSTER), 1)" if plan.cluster > 1 else "sm_count"
-    return Variable("order", kind, f"{make}(seq.q_tiles(), batches * {heads}, {workers})")
+    abreast = ", choose(pattern.mAttnMask.shape[1] == 1, 4, 1)" * (a.ranks_tiles and a.biased)
+    return Variable("order", kind, f"{make}(seq.q_tiles(), batches * {heads}, {workers}{abreast})")
 
 
 def _names(arguments: Iterable[Argument], part: Part) -> list[str]:

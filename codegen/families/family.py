@@ -8,7 +8,7 @@ from ..model.attention import Attention
 from ..model.plan import Kernel, Plan
 from ..spec.errors import Key
 from ..spec.schema import Spec
-from .pattern import listing_kernels
+from .pattern import listing_kernels, ranking_kernel
 
 Knobs = Mapping[Key, tuple[object, ...]]
 
@@ -30,11 +30,12 @@ def with_helpers(plan: Plan) -> tuple[Kernel, ...]:
     listing = listing_kernels(plan, plan.cluster * plan.tile_q, plan.tile_kv, by_group=a.splits_keys)
     if a.planned:
         return *listing, _planning(plan), plan, Kernel(name="merge")
-    tickets = Argument("tickets", "scratch", "int32", (4,), "whole")
+    tickets = (Argument("tickets", "scratch", "int32", (4,), "whole"),) * (a.order == "dynamic")
     return (
         *listing,
         *[Kernel(name="sort_sequences")] * a.varlen,
-        *[Kernel(name="reset_tickets", scratch=(tickets,))] * (a.order == "dynamic"),
+        *[ranking_kernel(tickets)] * a.ranks_tiles,
+        *[Kernel(name="reset_tickets", scratch=tickets)] * (bool(tickets) and not a.ranks_tiles),
         plan,
         *[Kernel(name="combine")] * a.decode,
     )

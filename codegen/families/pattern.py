@@ -32,6 +32,11 @@ def listing_kernels(plan: Plan, rows: int, keys: int, by_group: bool) -> list[Ke
     ]
 
 
+def ranking_kernel(tickets: tuple[Argument, ...]) -> Kernel:
+    """It also resets any tickets, which saves a launch."""
+    return Kernel(name="rank_tiles", scratch=(_scratch("ranks", "list_heads", "lists"), *tickets))
+
+
 def visitors_kernel(plan: Plan, keys: int, notes_longest: bool) -> Kernel:
     a = plan.attention
     sizes = (

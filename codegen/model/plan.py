@@ -74,6 +74,11 @@ class Plan(Kernel):
         return self.attention.page == 1 or self.attention.mask.indices
 
     @property
+    def listed_blocks(self) -> int:
+        """The parts of a Q tile's rows for which a list tells apart what each step needs."""
+        return 1
+
+    @property
     def stages_bias(self) -> bool:
         """Whether a bias comes through SMEM, a step ahead, and not straight into registers."""
         return False

@@ -16,7 +16,7 @@ from ..common.jobs import smem_words
 from ..common.order import choose
 from .bounds import Bounds, Verdict
 
-# An entry's two lowest bits say what its tile needs. The rest is the tile's number.
+# An entry's lowest bits say what its tile needs, two for each block of the Q tile's rows. The rest is its number.
 NEEDS_WHERE = 1
 NEEDS_TENSOR = 2
 # These are found on the way, and are in no entry.
@@ -26,7 +26,7 @@ LIST_THREADS = 256
 
 
 class Area(NamedTuple):
-    """The rows of a Q tile."""
+    """A block of a Q tile's rows."""
 
     seq: Any
     batch: Int32
@@ -64,16 +64,14 @@ def from_lane(values: tuple, lane: Int32) -> tuple:
 
 @cute.jit
 def try_pairs(sees: cutlass.Constexpr[Callable], queries: list, keys: list, found: Int32) -> Int32:
-    """Adds to `found` what the lanes' queries make of all their keys. Most tiles prove mixed in the first turn."""
+    """Adds to `found` what the lanes' queries make of all their keys. Most tiles prove mixed in the first round."""
     turn = Int32(0)
     while (turn < 32) & (found != IS_SEEN | NEEDS_WHERE):
-        some, every = Boolean(False), Boolean(True)
-        for key in [from_lane(each, cute.arch.lane_idx() ^ turn) for each in keys]:
-            for query in queries:
-                some, every = some | sees(query, key), every & sees(query, key)
-        found |= choose(cute.arch.vote_any_sync(some), IS_SEEN, 0)
-        found |= choose(cute.arch.vote_all_sync(every), 0, NEEDS_WHERE)
-        turn += 1
+        theirs = [from_lane(key, cute.arch.lane_idx() ^ (turn + i)) for key in keys for i in range(4)]
+        seen = sum(Int32(sees(query, key)) for key in theirs for query in queries)
+        found |= choose(cute.arch.vote_any_sync(seen > 0), IS_SEEN, 0)
+        found |= choose(cute.arch.vote_any_sync(seen < len(theirs) * len(queries)), NEEDS_WHERE, 0)
+        turn += 4
     return found
 
 
@@ -108,17 +106,22 @@ def append_entries(target: cute.Tensor, length: Int32, entry: Int32, wanted: Boo
 
 
 @cute.jit
-def write_list(pattern: Any, area: Area, first: Int32, count: Int32, target: cute.Tensor) -> None:
+def write_list(pattern: Any, blocks: list[Area], first: Int32, count: Int32, target: cute.Tensor) -> None:
     """A CTA lists those of the band's `count` tiles in which anything is seen: the last, if there is none."""
-    length, last = Int32(0), first + count - 1
+    length, last, bits = Int32(0), first + count - 1, 2 * len(blocks)
     for start in cutlass.range(first, last + 1, LIST_THREADS, unroll=1):
         tile = start + own_candidate(cute.arch.lane_idx())
-        found = pattern.settled(area, start, choose(tile <= last, pattern.judge(area, cutlass.min(tile, last)), 0))
-        length = append_entries(target, length, tile << 2 | found & 3, found & IS_SEEN != 0)
+        entry, is_seen = tile << bits, Boolean(False)
+        judged = [choose(tile <= last, pattern.judge(area, cutlass.min(tile, last)), 0) for area in blocks]
+        for i in cutlass.range_constexpr(len(blocks)):
+            found = pattern.settled(blocks[i], start, judged[i])
+            entry |= choose(found & IS_SEEN != 0, found & 3, NEEDS_WHERE | NEEDS_TENSOR) << 2 * i
+            is_seen |= found & IS_SEEN != 0
+        length = append_entries(target, length, entry, is_seen)
     if cute.arch.thread_idx()[0] == 0:
         target[0] = cutlass.max(length, cutlass.min(count, 1))
         if length == 0:
-            target[1] = last << 2 | NEEDS_WHERE | NEEDS_TENSOR
+            target[1] = ((last + 1) << bits) - 1
 
 
 class Visit(NamedTuple):

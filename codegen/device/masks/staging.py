@@ -40,8 +40,8 @@ def row_major_piece(buffer: cute.Pointer, row: Int32, piece: Int32) -> cute.Poin
 
 
 def key_major_piece(buffer: cute.Pointer, row: Int32, piece: Int32) -> cute.Pointer:
-    """In 64 rows of 16 keys."""
-    return piece_at(buffer, 64 * piece + (row ^ 4 * piece))
+    """In blocks of 8 rows and 16 keys."""
+    return piece_at(buffer, 16 * (row >> 3) + 8 * piece + ((row & 7) ^ 4 * piece))
 
 
 def add_fetched(scores: cute.Tensor, buffer: cute.Pointer, factor: Float32, transposed: bool = False) -> None:

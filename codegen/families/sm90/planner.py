@@ -75,6 +75,10 @@ class Sm90Plan(ForwardPlan):
         return "o" in self.smem
 
     @property
+    def listed_blocks(self) -> int:
+        return self.teams if self.attention.listed and self.cluster == 1 else 1
+
+    @property
     def stages_bias(self) -> bool:
         return "bias" in self.smem
 

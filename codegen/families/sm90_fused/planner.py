@@ -38,7 +38,6 @@ def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
     asked, where = spec.backward or Backward(), "at these head dims"
     is_narrow = max(attention.padded_qk, attention.padded_v) == 64
     heights = [64, 128] if attention.adjusts_scores else [128, 64]  # with derivatives to hold, 128 rows spill
-    heights = [64] if attention.biased else heights  # a warp's piece of SMEM holds no more of a bias
     tile_q = choose(("backward", "tiler", "q"), asked.tiler.q, heights if is_narrow else [64], where)[0]
     choose(("backward", "tiler", "kv"), asked.tiler.kv, [KEY_TILE], where)
     fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, tile_q, n).fits]

@@ -16,7 +16,7 @@ from ..hopper.rules import TEAM_ROWS
 
 STEP_KEYS = 64  # the rows of one wgmma, in dK and dV
 BLOCK_COLUMNS = 64
-SUM_COLUMNS = 16  # what a quad adds at a time
+SUM_COLUMNS = 32  # what two quads add at a time
 NARROW_HEAD_DIM = 128  # up to here two CTAs share an SM
 
 

@@ -3,6 +3,7 @@
 import random
 
 from fmhagen.verify.trial import Trial
+from fmhagen.verify.visibility import chooses_keys
 
 
 def whole_tiles(trial: Trial) -> None:
@@ -39,6 +40,7 @@ def many_tiles(trial: Trial) -> None:
 def random_shapes(trial: Trial) -> None:
     """Seeded shapes and CTA counts, for the corners of a tile scheduler that nobody thought of."""
     tile_q, tile_kv = trial.interface.tile_q, trial.interface.tile_kv
+    tile_q = 4 if chooses_keys(trial.interface) else tile_q  # where each token is a tile
     seeded = random.Random(0)
     for _ in range(24):
         heads_kv, group, batch = seeded.randint(1, 5), seeded.randint(1, 3), seeded.randint(1, 3)

@@ -16,9 +16,16 @@ from hypothesis import strategies as st
 
 from fmhagen.codegen.check import plan_document
 from fmhagen.codegen.device.common import order
-from fmhagen.codegen.device.masks import band
+from fmhagen.codegen.device.masks import band, ranking
 from fmhagen.codegen.emit.render import render
 from fmhagen.codegen.spec.document import parse_document
+
+ORDERS = [
+    order.even_order,
+    order.folded_order,
+    ranking.ranked_order,
+    functools.partial(ranking.ranked_order, abreast=4),
+]
 
 
 class Divisor(int):
@@ -56,7 +63,7 @@ def shares(tiles):
     return [[tuple(map(int, tiles.locate(c))) for c in cursors(tiles, w)] for w in range(int(tiles.workers))]
 
 
-@pytest.mark.parametrize("make", [order.even_order, order.folded_order])
+@pytest.mark.parametrize("make", ORDERS)
 @settings(deadline=None, max_examples=60)
 @given(q_tiles=st.integers(1, 24), heads=st.integers(1, 30), workers=st.integers(1, 140))
 def test_every_tile_is_taken_once_and_no_worker_is_idle(make, q_tiles, heads, workers):
@@ -65,7 +72,7 @@ def test_every_tile_is_taken_once_and_no_worker_is_idle(make, q_tiles, heads, wo
     assert all(taken) and len(taken) <= workers
 
 
-@pytest.mark.parametrize("make", [order.even_order, order.folded_order])
+@pytest.mark.parametrize("make", ORDERS)
 @settings(deadline=None, max_examples=30)
 @given(q_tiles=st.integers(1, 24), heads=st.integers(1, 30), workers=st.integers(1, 140))
 def test_the_tickets_between_them_stand_for_every_tile_once(make, q_tiles, heads, workers):
