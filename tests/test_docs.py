@@ -82,7 +82,10 @@ def test_the_performance_tables(name, run, markdown, golden):
 
 
 def test_the_tables_of_masks(golden):
-    page, results = DOCS / "masks.md", MaskResults.model_validate_json(RESULTS.with_name("h100_masks.json").read_bytes())
+    page, results = (
+        DOCS / "masks.md",
+        MaskResults.model_validate_json(RESULTS.with_name("h100_masks.json").read_bytes()),
+    )
     golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", masks.markdown(results)))
 
 

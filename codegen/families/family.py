@@ -25,7 +25,7 @@ class Family:
 
 
 def with_helpers(plan: Plan) -> tuple[Kernel, ...]:
-    """A forward kernel, after those that list its tiles and prepare its order, and before the one that merges its splits."""
+    """A forward kernel, after those that list and order its tiles, and before the one that merges its splits."""
     a = plan.attention
     listing = listing_kernels(plan, plan.cluster * plan.tile_q, plan.tile_kv, by_group=a.splits_keys)
     if a.planned:

@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     query: tuple[Int32, Int32]
     seen: Rows  # the keys that count
 
-    def index(self, indices: cute.Tensor, row: Int32) -> Int32:
+    def index(self, indices: cute.Tensor, row: Int32) -> Int32:  # type: ignore[override]
         """That of one of the tile's rows, as it stands. Nothing waits for it until it is used."""
         own = indices[(*self.query, None)]
         return own[clamp(self.row + row, 0, cute.size(own) - 1)]
