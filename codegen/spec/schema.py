@@ -214,7 +214,8 @@ class BackwardTiler(Section):
 class Backward(Section):
     deterministic: bool | None = key(
         None,
-        "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does.",
+        "`true` gives the same bits from run to run, whatever the call asks for. Above head_dim 128 it always does. "
+        "With `mask.indices` it cannot.",
     )
     bias: bool = key(False, "Gives the gradient of a bias too. It takes memory for every score of every head.")
     tiler: BackwardTiler = key(BackwardTiler(), "The sizes of its tiles.")

@@ -17,6 +17,7 @@ from fmhagen.runtime.store.scratch import run_in
 
 PACKAGE = "nvidia-cuda-nvdisasm"
 MISSING = f"SASS needs nvdisasm: run `pip install {PACKAGE}`"
+_RELU = "F2FP.RELU"  # a ReLU has no exponential: it rides in the rounding
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,12 @@ def score_loop(sass: str, direction: Direction = "forward") -> ScoreLoop | None:
     Its roundings count its scores, however it was unrolled. Each packs two weights, or in a backward a weight and
     a gradient's worth.
     """
-    loops = [loop for loop in _loops(sass) if loop["F2FP"] and loop["MUFU"] and loop["HGMMA"] + loop["LDTM"]]
+    with_scores = [loop for loop in _loops(sass) if loop["HGMMA"] + loop["LDTM"]]
+    loops = [loop for loop in with_scores if loop[_RELU] or (loop["F2FP"] and loop["MUFU"])]
     if not loops:
         return None
     loop = min(loops, key=Counter.total)
-    return ScoreLoop(loop, loop["F2FP"] * (2 if direction == "forward" else 1))
+    return ScoreLoop(loop, (loop["F2FP"] + loop[_RELU]) * (2 if direction == "forward" else 1))
 
 
 def _loops(sass: str) -> Iterator[Counter[str]]:
@@ -75,7 +77,7 @@ def _loops(sass: str) -> Iterator[Counter[str]]:
     for line in sass.splitlines():
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(code)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(\w+)", line):
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(F2FP\.RELU|\w+)", line):
             target = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
             leaves = not instruction[1] and re.search(r"\b(EXIT|BRA `\(\S+\)) *;", line)
             code.append(_Instruction(instruction[2], target[1] if target else "", goes_on=not leaves))

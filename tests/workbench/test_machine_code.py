@@ -90,6 +90,12 @@ def test_the_loop_that_is_counted_is_the_shortest_that_makes_weights():
     assert sass.score_loop(listing(*wait)) is None
 
 
+def test_a_relus_loop_is_found_by_its_rounding():
+    step = [".L_0:", "HGMMA R0", "FMUL R1", "FMUL R2", "F2FP.RELU.BF16.F32.PACK_AB R1, R1, R2", "@P0 BRA `(.L_0)"]
+    loop = sass.score_loop(listing(*step, ".L_1:", "HGMMA R0", "F2FP.BF16 R1", "@P0 BRA `(.L_1)"))
+    assert (loop.scores, loop.per_score) == (2, 2.5)
+
+
 def test_rare_branches_and_waits_that_lie_past_the_exit_are_not_counted():
     step, rare = ["HGMMA R0", "MUFU.EX2 R1", "FADD R2", "FADD R3", "F2FP R1"], ["MUFU.EX2 R1", "F2FP R1"]
     main = [".L_0:", *step, "@P0 BRA `(.L_1)", *rare, ".L_1:", "@P1 BRA `(.L_0)"]
