@@ -145,6 +145,12 @@ def test_a_4d_mask(boolean, exactly):
     assert set(exactly("LlamaModel", DECODER, run)) == {"attn_mask"}
 
 
+def test_rows_that_an_additive_mask_hides_whole(exactly):
+    seen = (PADDED[:, None, :, None] * PADDED[:, None, None, :]).bool()
+    additive = torch.where(seen, 0, torch.finfo(torch.float32).min)
+    assert set(exactly("LlamaModel", DECODER, lambda model: model(TOKENS, additive)[0])) == {"attn_mask"}
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate_with_position_biases(cache, exactly):
     calls = exactly("T5ForConditionalGeneration", T5, lambda model: generated_logits(model, TOKENS, PADDED, cache))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tools.sweep_transformers.configs import sections
+from tools.sweep_transformers.overrides import NO_RIGHT_PADDING
 
 BATCH, LENGTH, PADDING = 2, 24, 5
 OTHER_LENGTH = 14  # of a decoder's tokens, or of what a decoder attends to
@@ -57,11 +58,12 @@ def cases_of(model: Any) -> Iterator[Case]:
             sources[name] = media | (_with_placeholders(model, text["input_ids"], media, takes) if text else {})
     for name in {"encoder_hidden_states", "cross_attention_states"} & takes.keys():
         sources["cross"] = text | {name: torch.randn(BATCH, OTHER_LENGTH, _setting(model, "hidden_size", default=1))}
+    either_side = model.config.model_type not in NO_RIGHT_PADDING
     for name, source in sources.items():
         source |= _required(model, takes, source)
         # A model that pools its first token would read its result in the left padding.
         side = "left" if text and model.can_generate() else "right"
-        sides = ("left", "right") if name in ("text", "cross") else (side,)
+        sides = ("left", "right") if name in ("text", "cross") and either_side else (side,)
         padded = {side: source | _padding(source, side) for side in sides if "attention_mask" in takes}
         yield Case(name, source | decoder)
         for side, arguments in padded.items():

@@ -9,6 +9,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from tools.sweep_transformers.overrides import TEXT_ON_SDPA
+
 MOST_ELEMENTS = 130_000_000
 
 _NOISE = torch.randn(262_139, generator=torch.Generator().manual_seed(0))  # a prime, so that no two rows are alike
@@ -36,7 +38,9 @@ def _auto(task: str, model_type: str) -> list[str]:
 def build(model_class: Any, config: Any, implementation: str, dtype: torch.dtype = torch.float32) -> Any:
     """The same weights for each implementation. Attention is chosen as `from_pretrained` does it, before any layer."""
     torch.manual_seed(0)
-    options = {"attn_implementation": implementation, "experts_implementation": "eager", "dtype": dtype}
+    on_sdpa = implementation == "eager" and config.model_type in TEXT_ON_SDPA
+    chosen = {"": "eager", "text_config": "sdpa"} if on_sdpa else implementation
+    options = {"attn_implementation": chosen, "experts_implementation": "eager", "dtype": dtype}
     with mock.patch.multiple(torch.Tensor, normal_=_leave_out, uniform_=_leave_out):
         model = model_class._from_config(copy.deepcopy(config), **options).eval()
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""What a model type's small config needs besides, where its default is incomplete or no rule finds its sizes."""
+"""What single model types need: more for a small config, where no rule finds its sizes, or another comparison."""
 
 from typing import Any
 
@@ -41,3 +41,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "zamba": _ZAMBA | _SHARED,
     "zamba2": _ZAMBA | _SHARED | {"hybrid_layer_ids": [1, 2], "mamba_headdim": 16, "chunk_size": 16},
 }
+
+# These pass their text tower a boolean 4D mask, which eager attention adds to the logits. The reference is `sdpa`.
+TEXT_ON_SDPA = ("grounding-dino", "mm-grounding-dino")
+# Its indexer is documented to need left padding. With any other, tokens attend to the padding.
+NO_RIGHT_PADDING = ("kolibri1_1",)

@@ -54,7 +54,7 @@ def attend(
     try:
         if narrowed:
             options |= narrowing(visible, q, k, starts, position_bias, indices)
-            if not reads_padding:
+            if not (reads_padding or (sinks is None and _may_blind_padding(attention_mask, q))):
                 return attention(q, k, v, **options), None
             out, lse = attention(q, k, v, **options, return_lse=True)
             return _with_mean(out, value.transpose(1, 2), lse.isneginf().mT[..., None]), None
@@ -95,6 +95,14 @@ def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, A
 def _is_mask(mask: object) -> bool:
     """With fewer dimensions it may mark the padding, as FlashAttention's does, and would broadcast all the same."""
     return isinstance(mask, Tensor) and mask.dim() == 4 and (mask.dtype is torch.bool or mask.is_floating_point())
+
+
+def _may_blind_padding(mask: object, q: Tensor) -> bool:
+    """A model that builds its own additive mask may leave the padding no key to see, and then read the result there.
+
+    A step of one token has no padding among its queries.
+    """
+    return isinstance(mask, Tensor) and mask.is_floating_point() and q.shape[1] > 1
 
 
 def _without_mask(module: torch.nn.Module, query: Tensor, others: dict[str, Any]) -> Visible:
