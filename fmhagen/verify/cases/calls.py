@@ -23,6 +23,9 @@ def split_counts(trial: ForwardTrial) -> None:
 def batch_independence(trial: ForwardTrial) -> None:
     """With the split count given, a sequence has the same bits alone as in a batch."""
     inputs = trial.ragged([3, 1, 2, 70 if trial.interface.planned else 4], [2000, 77, 900, 500], heads=(8, 2))
+    if (mask := inputs.others.get("attn_mask")) is not None:
+        # The last sequence ends in hidden keys. Alone, it is followed by columns that are seen.
+        mask[..., 256:768] = -math.inf if mask.is_floating_point() else False
     for count in (1, 4):
         together, start = trial.call(trial.lay_out(inputs), num_splits=count), 0
         for index, length in enumerate(inputs.row_counts):
