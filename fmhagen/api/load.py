@@ -68,6 +68,7 @@ def _load(
 ) -> Kernel:
     with serving.PARSING:
         target = target_of(source if isinstance(source, Module) else serving.module_of(source, bundle), emulate)
+    target = serving.as_bundled(target, bundle)
     if target.module.interface.direction != "forward":
         raise KernelError(f"{name} is a backward module: load the forward one beside it, which is differentiable")
     serving.record(name, source.text)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _WORKSPACE_BYTES = 64 << 20  # the state of about 140 CTAs, more than a Hopper GPU runs at once
 _SETTING_WORDS, _FAULT_WORDS = 4, 5 + 32  # the two parts of Report in device/state.cuh
+RELEASED = ("566002222c99",)  # versions whose libraries this code must go on launching, with the same Report
 _one_launch_at_a_time = threading.Lock()
 
 
@@ -27,6 +28,7 @@ _one_launch_at_a_time = threading.Lock()
 class Emulator:
     names: Names = field(default_factory=Names, compare=False)
     lenient: bool = False  # for other projects' kernels, which leave out waits and fences that the ISA asks for
+    version: str = ""  # one of RELEASED, for a library that it built
 
     @classmethod
     def for_module(cls, constants: Mapping[str, int]) -> "Emulator":
@@ -35,7 +37,7 @@ class Emulator:
 
     @property
     def name(self) -> str:
-        return f"emulated-{_sources_digest()}"
+        return f"emulated-{self.version or _sources_digest()}"
 
     def link_inputs(self, ptx: str, workdir: Path) -> list[str]:
         """Arguments for `cc -shared`, run in `workdir`, that swap in the retargeted kernel."""
@@ -85,7 +87,7 @@ def _open(library: Path) -> ctypes.CDLL:
 
 @cache
 def _sources_digest() -> str:
-    """Covers what goes into a library, so that a library and this code always agree on the report's layout."""
+    """Covers what goes into a library, the report's layout included."""
     here = Path(__file__).parent
     sources = [*sorted(DEVICE_CODE.iterdir()), *(here / f"{stem}.py" for stem in ("faults", "lowering", "retarget"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -7,6 +7,7 @@ from fmhagen.emulate.names import Names
 from fmhagen.runtime.errors import KernelError
 
 # The device code reports a rule by its position here, with two numbers: {0} and {1}. {barrier} is the mbarrier at {0}.
+# Libraries in released bundles do so too, so a new rule goes last.
 RULES = {
     "DEADLOCK": "deadlock",
     "MBARRIER_UNINITIALIZED": "uses {barrier}, which was never initialised",
@@ -18,7 +19,6 @@ RULES = {
     "SIGNAL_BEFORE_FENCE": "signals a barrier after using TMEM: tcgen05.fence::before_thread_sync is missing",
     "OPERATION_BEFORE_FENCE": "uses TMEM after waiting at a barrier: tcgen05.fence::after_thread_sync is missing",
     "MISSING_PROXY_FENCE": "has an MMA or TMA read ordinary stores near SMEM byte {0}: fence.proxy.async is missing",
-    "GATHER_BEFORE_FENCE": "issues an MMA after waiting for a gathered tile: fence.proxy.async is missing",
     "EXIT_BEFORE_BULK_WAIT": "exits while a TMA store may still read its SMEM: cp.async.bulk.wait_group is missing",
     "ALLOCATION_SIZE": "allocates {0} TMEM columns, which is not a power of two from 32 to 512",
     "ALLOCATION_AFTER_RELINQUISH": "allocates TMEM after the CTA gave up its right to",
@@ -41,6 +41,7 @@ RULES = {
     "SMEM_OUT_OF_BOUNDS": "gives an MMA operand at SMEM bytes [{0}, {1}], which leave the CTA's SMEM",
     "SECOND_ISSUER": "issues MMAs or commits from thread {0} and from thread {1}; the emulator models one issuer",
     "CLUSTER_LAUNCH": "runs in a cluster of {0} CTAs, which the emulator does not model",
+    "GATHER_BEFORE_FENCE": "issues an MMA after waiting for a gathered tile: fence.proxy.async is missing",
 }
 _OF_THE_WHOLE_CTA = ("NEVER_RELEASED", "CLUSTER_LAUNCH")
 _AT_MBARRIER, _AT_NAMED_BARRIER = 1, 2  # as in device/state.cuh

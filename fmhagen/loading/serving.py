@@ -65,6 +65,17 @@ def module_of(
     return compiled
 
 
+def as_bundled(target: Target, bundle: str | os.PathLike[str] | None) -> Target:
+    """The target with the emulator that its library in the bundle holds, which may be an earlier release's."""
+    if not target.emulator or not (source := bundle_in_use(bundle)):
+        return target
+    from fmhagen.emulate.emulator import RELEASED, Emulator
+
+    today, entries = Emulator.for_module(target.module.constants), source.entries()
+    others = (Target(target.module, replace(today, version=version)) for version in RELEASED)
+    return next((each for each in [target, *others] if each.key in entries), target)
+
+
 def lacks(module: Module) -> bool:
     """Whether the module's kernel is not compiled, and may not be."""
     if source := bundle_in_use(None):

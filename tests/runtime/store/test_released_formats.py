@@ -1,5 +1,6 @@
 """What users hold must work in every later release. Never change what is here: add the new format beside it."""
 
+import hashlib
 import platform
 import shutil
 import struct
@@ -11,6 +12,8 @@ import yaml
 import fmhagen
 from fmhagen.api.kernels import forget_kernels
 from fmhagen.cli import main
+from fmhagen.emulate import emulator
+from fmhagen.emulate.faults import RULES
 from fmhagen.loading.sources import module_of
 from fmhagen.runtime import format_1, loader
 from fmhagen.runtime.interface import Argument
@@ -114,6 +117,15 @@ def test_a_nul_in_a_modules_header_is_refused_and_compiling_mends_it(launches, t
     pretend_compiler(monkeypatch)
     assert main(["compile", str(spec), "-o", str(module.parent)]) == 0
     assert fmhagen.load(spec).name == "served"
+
+
+def test_a_library_of_a_released_emulator_loads_and_its_faults_keep_their_numbers(launches, tmp_path, monkeypatch):
+    pretend_compiler(monkeypatch)
+    with monkeypatch.context() as release:
+        release.setattr(emulator, "_sources_digest", lambda: "566002222c99")
+        assert main(["compile", "hd64_tmemp", "--emulate", "-o", str(tmp_path / "emulated")]) == 0
+    assert fmhagen.load("hd64_tmemp", bundle=tmp_path / "emulated", emulate=True).name == "hd64_tmemp"
+    assert hashlib.sha256(" ".join(list(RULES)[:32]).encode()).hexdigest().startswith("6e41268842a5")
 
 
 def test_a_record_of_format_1_holds_for_its_module(tmp_path):
