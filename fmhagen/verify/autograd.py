@@ -84,7 +84,8 @@ def gradients(
     """With every step rounded to `dtype`. Any `terms` are filled in on the way. `bias` asks for attn_mask's."""
     wide = torch.promote_types(dtype, torch.float32)
     found = {name: inputs.q.new_zeros(shape, dtype=wide) for name, shape in _shapes(inputs, bias).items()}
-    with torch.enable_grad():
+    # On autograd's own thread, a first GEMM makes torch warn that there is no CUDA context.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         for block in _blocks(inputs, interface, scale, dtype, bias):
             d_out, d_lse = (t if t is None else t[block.batches, block.rows].to(dtype) for t in upstream)
             assert d_out is not None

@@ -8,6 +8,7 @@ from fmhagen.loading.sources import targets_of
 from fmhagen.runtime import loader
 
 pytest_plugins = ["tests.support.doubles"]
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor imports it
 
 WEIGHTS = {
     "function: sigmoid, offset: 8.3": lambda logits: torch.sigmoid(logits - 8.3),
