@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from benchmarks import report
+from benchmarks import report, weights
 from benchmarks.grid import FA4, GRID
 from benchmarks.masks import report as masks
 from benchmarks.masks.results import Results as MaskResults
@@ -35,6 +35,11 @@ def with_replaced(page, pattern, text):
     replaced, found = re.subn(pattern, lambda _: text, page.read_text())
     assert found == 1
     return replaced
+
+
+def with_section(page, run, text):
+    """From the comment that names the run's file to the next heading."""
+    return with_replaced(page, rf"(?s)(?<={re.escape(run)}\. -->\n\n).*?(?=\n## )", text)
 
 
 def test_every_whole_spec_in_the_manual_plans():
@@ -78,15 +83,19 @@ def results():
 )
 def test_the_performance_tables(name, run, markdown, golden):
     page, results = DOCS / name, Results.model_validate_json(RESULTS.with_name(run).read_bytes())
-    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", markdown(results)))
+    golden(page, with_section(page, run, markdown(results)))
 
 
-def test_the_tables_of_masks(golden):
-    page, results = (
-        DOCS / "masks.md",
-        MaskResults.model_validate_json(RESULTS.with_name("h100_masks.json").read_bytes()),
-    )
-    golden(page, with_replaced(page, r"(?s)(?<=-->\n\n).*?(?=\n## )", masks.markdown(results)))
+@pytest.mark.parametrize(
+    ("name", "run", "kind", "markdown"),
+    [
+        ("masks.md", "h100_masks.json", MaskResults, masks.markdown),
+        ("performance.md", "h100_weights.json", weights.Results, weights.markdown),
+    ],
+)
+def test_the_tables_of_features(name, run, kind, markdown, golden):
+    page, results = DOCS / name, kind.model_validate_json(RESULTS.with_name(run).read_bytes())
+    golden(page, with_section(page, run, markdown(results)))
 
 
 def test_the_readmes_headlines(golden, results):
