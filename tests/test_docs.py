@@ -10,6 +10,7 @@ from benchmarks import report, weights
 from benchmarks.grid import FA4, GRID
 from benchmarks.masks import report as masks
 from benchmarks.masks.results import Results as MaskResults
+from benchmarks.masks.rows import SECTIONS as MASK_SECTIONS
 from benchmarks.results import Results
 from benchmarks.workloads import report as workloads
 from benchmarks.workloads import sections
@@ -106,6 +107,14 @@ def test_the_readmes_headlines(golden, results):
     real = Results.model_validate_json(RESULTS.with_name("h100_workloads.json").read_bytes())
     headlines = [(sections.SHORT, TORCH), (sections.STEPS, FA4), (sections.STEPS, TORCH)]
     groups += [workloads.ratios_of(real, rows, peer) for rows, peer in headlines]
+    masked = MaskResults.model_validate_json(RESULTS.with_name("h100_masks.json").read_bytes())
+    for section, directions in [
+        ("where", ["forward"]),
+        ("where", ["backward"]),
+        ("attn_mask", ["forward", "backward"]),
+    ]:
+        pairs = itertools.product(MASK_SECTIONS[section], directions)
+        groups.append([masks.ratio_of(masked.rows[row.label], direction, row.peers) for row, direction in pairs])
     every_row = [*sections.SECTIONS["serving"], *sections.SECTIONS["short"]]
     groups.append([min(workloads.ratios_of(real, every_row, TORCH) + workloads.ratios_of(real, every_row, FA4))])
     figures = [f"| {statistics.geometric_mean(ratios):.3f}x | {min(ratios):.3f}x |" for ratios in groups]
