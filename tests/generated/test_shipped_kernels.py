@@ -13,6 +13,7 @@ from tests.support import lints, programs
 
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
+WITHOUT_TMA = {"sm90_scatter": ("HGMMA", "LDGSTS")}  # it gathers every operand with cp.async
 
 
 def unexplained(build, name):
@@ -33,7 +34,8 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     arch, build = module_of(path_of(name)).interface.arch, compiled(path_of(name))
     assert f".target {arch}" in build.ptx.read_text()
     sass = disassemble(build.cubin)
-    assert [instruction for instruction in INSTRUCTIONS[arch] if instruction not in sass] == []
+    expected = WITHOUT_TMA.get(shipped_programs()[name].family, INSTRUCTIONS[arch])
+    assert [instruction for instruction in expected if instruction not in sass] == []
     assert build.spill_bytes == 0
     loop = score_loop(sass, module_of(path_of(name)).interface.direction)
     assert loop.opcodes["MUFU"] > loop.scores / 2, "the loop that is counted is not the softmax's"

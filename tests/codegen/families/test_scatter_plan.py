@@ -63,7 +63,9 @@ def test_scratch_does_not_grow_with_the_chosen_keys(head_dim, batch, cache):
         shape = {"batch": 1, "heads_q": heads_q, "heads_kv": heads_kv, **lengths}
         few, many = (interface.with_scratch({**shape, "chosen": chosen}, 132) for chosen in (1, 2048))
         assert bytes_of(interface, "scratch", many) == bytes_of(interface, "scratch", few)
-        assert bytes_of(interface, "scratch", few) < 2 * bytes_of(interface, "input", few)
+        sums = 2 * 2**17 * heads_kv * max(4 * head_dim, 128)  # dK and dV in fp32, each in whole lines of 128 bytes
+        rows = 2**17 * heads_q * 8
+        assert bytes_of(interface, "scratch", few) - sums == pytest.approx(rows, rel=0.05)
 
 
 def test_the_additions_bound_a_step():
