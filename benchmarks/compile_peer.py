@@ -52,6 +52,8 @@ def ffpa_module(name: str) -> Any:
         if not (spec := importlib.util.find_spec(package)):
             raise ModuleNotFoundError(package)
         sys.modules[package] = importlib.util.module_from_spec(spec)
+    activation: Any = importlib.import_module("quack.activation")
+    activation.sub_packed_f32x2 = trace.cute.arch.sub_packed_f32x2  # where FFPA's Blackwell kernels look for it
     return importlib.import_module(f"ffpa_attn.cute.{name}")
 
 

@@ -35,16 +35,24 @@ RULES = {
     "MMA_RACES_ACCESS": "issued an MMA on TMEM column {0} while warp {1} has a load or store of it in flight",
     "MMA_RACES_MMA": "issues an MMA into TMEM columns [{0}, {1}) that conflicts with an unordered MMA in flight",
     "MMA_LANES": "issues an MMA that does not cover all 128 TMEM lanes, which the emulator does not model",
-    "INSTRUCTION_DESCRIPTOR": "gives the instruction descriptor {0:#x}: not a dense 16-bit 128 x N MMA into fp32",
+    "INSTRUCTION_DESCRIPTOR": "gives the instruction descriptor {0:#x}: not a dense 16-bit MMA of a modelled shape",
     "MATRIX_DESCRIPTOR": "gives the matrix descriptor {0:08x}:{1:08x}, in which a fixed or unmodelled field is wrong",
     "SWIZZLE_ALIGNMENT": "gives an MMA operand at SMEM byte {0}, which is not in the first row of a swizzle pattern",
     "SMEM_OUT_OF_BOUNDS": "gives an MMA operand at SMEM bytes [{0}, {1}], which leave the CTA's SMEM",
     "SECOND_ISSUER": "issues MMAs or commits from thread {0} and from thread {1}; the emulator models one issuer",
-    "CLUSTER_LAUNCH": "runs in a cluster of {0} CTAs, which the emulator does not model",
-    "GATHER_BEFORE_FENCE": "issues an MMA after waiting for a gathered tile: fence.proxy.async is missing",
+    "CLUSTER_LAUNCH": "runs in a cluster of {0} CTAs; the emulator models as many as its cta_group, side by side in x",
+    "GATHER_BEFORE_FENCE": "issues or calls for an MMA after waiting for a gathered tile: fence.proxy.async is missing",
+    "PEER_HAS_EXITED": "signals {barrier} in the other CTA, which has exited",
+    "WAIT_IN_PEER": "waits at {barrier} of the other CTA",
+    "PEER_NOT_ALLOCATED": "issues an MMA while the other CTA does not have the same TMEM allocated",
+    "USE_AFTER_PEER_RELEASE": "uses TMEM after the other CTA has begun to release the pair's",
+    "SECOND_CTA_ISSUES": "issues an MMA or a commit; the emulator models only the leader doing so",
+    "COMMIT_OUTSIDE_CLUSTER": "commits to the CTAs of the mask {0:#x}, which are not all in the cluster",
+    "PAIR_COPY_BARRIER": "counts a load of cta_group::2 at {barrier}; only the leader's, of one arrival, is modelled",
+    "ENDLESS_POLLING": "has polled global memory for seconds",
 }
 _OF_THE_WHOLE_CTA = ("NEVER_RELEASED", "CLUSTER_LAUNCH")
-_AT_MBARRIER, _AT_NAMED_BARRIER = 1, 2  # as in device/state.cuh
+_AT_MBARRIER, _AT_NAMED_BARRIER, _AT_CLUSTER_BARRIER = 1, 2, 5  # as in device/state.cuh
 
 
 class EmulationFault(KernelError):
@@ -68,7 +76,10 @@ def fault_in(report: Sequence[int], schedule: str, names: Names) -> EmulationFau
     rule = list(RULES)[code - 1]
     what = RULES[rule].format(first, second, barrier=names.barrier(first))
     if rule == "DEADLOCK":
-        what = "\n  ".join([f"{what} in CTA {cta}", *_blocked_warps(stands, names)])
+        ctas = (stands[: len(stands) // 2], stands[len(stands) // 2 :]) if first else (stands,)
+        what = "\nand ".join(
+            "\n  ".join([f"{what} in CTA {cta + rank}", *_blocked_warps(own, names)]) for rank, own in enumerate(ctas)
+        )
     elif rule in _OF_THE_WHOLE_CTA:
         what = f"CTA {cta} {what}"
     else:
@@ -85,4 +96,6 @@ def _blocked_warps(stands: Sequence[int], names: Names) -> list[str]:
             lines.append(f"{who} at {names.barrier(stand & 0x7FFFFF)} for a phase of parity {stand >> 23 & 1}")
         elif stand >> 24 == _AT_NAMED_BARRIER:
             lines.append(f"{who} at named barrier {stand % 16}")
+        elif stand >> 24 == _AT_CLUSTER_BARRIER:
+            lines.append(f"{who} at the cluster's barrier")
     return lines

@@ -62,9 +62,10 @@ def _lowers(opcode: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def _address(operand: str, register: str = "emu_at") -> str:
+def _address(operand: str, register: str = "emu_at", bits: int = 32) -> str:
     base, _, offset = operand.strip("[]").partition("+")
-    return f".reg .b32 {register}; mov.b32 {register}, {base}; add.s32 {register}, {register}, {offset or 0}; "
+    moved = f"mov.b{bits} {register}, {base}; add.s{bits} {register}, {register}, {offset or 0}; "
+    return f".reg .b{bits} {register}; {moved}"
 
 
 def _elements(vector: str) -> list[str]:
@@ -81,17 +82,17 @@ def _register_split(op: Instruction) -> str:
     return ""
 
 
-@_lowers(r"tcgen05\.alloc\.cta_group::1\.sync\.aligned\.shared::cta\.b32")
+@_lowers(r"tcgen05\.alloc\.cta_group::[12]\.sync\.aligned\.shared::cta\.b32")
 def _alloc(op: Instruction) -> str:
     return _address(op.operands[0]) + call("emu_alloc", CTA, "emu_at", op.operands[1])
 
 
-@_lowers(r"tcgen05\.dealloc\.cta_group::1\.sync\.aligned\.b32")
+@_lowers(r"tcgen05\.dealloc\.cta_group::[12]\.sync\.aligned\.b32")
 def _dealloc(op: Instruction) -> str:
     return call("emu_dealloc", CTA, *op.operands)
 
 
-@_lowers(r"tcgen05\.relinquish_alloc_permit\.cta_group::1\.sync\.aligned")
+@_lowers(r"tcgen05\.relinquish_alloc_permit\.cta_group::[12]\.sync\.aligned")
 def _relinquish(op: Instruction) -> str:
     return call("emu_relinquish", CTA)
 
@@ -117,25 +118,44 @@ def _finish_accesses(op: Instruction) -> str:
     return call("emu_finish_accesses", CTA, str(int("::st" in op.opcode)))
 
 
-@_lowers(r"tcgen05\.mma\.cta_group::1\.kind::f16(\.collector::a::discard)?")
+@_lowers(r"tcgen05\.mma(\.cta_group::[12]|\.ws\.cta_group::1)\.kind::f16(\.collector::a::discard)?")
 def _mma(op: Instruction) -> str:
     d, a, b, shape, *rest = op.operands
     lane_masks = _elements(rest.pop(0)) if rest[0].startswith("{") else []
-    if len(rest) != 1:
-        raise KernelError("the emulator does not model tcgen05.mma with a scaled accumulator")
+    if rest[1:] not in ([], ["0"] * (".ws." in op.opcode)):  # a mask of 0 hides no column
+        raise KernelError("the emulator does not model tcgen05.mma with a scaled accumulator or a mask of columns")
     in_tmem = a.startswith("[")
     text = _address(d) + ".reg .b64 emu_a; .reg .b32 emu_off, emu_add; mov.b32 emu_off, 0; "
     text += _address(a, "emu_t") + "cvt.u64.u32 emu_a, emu_t; " if in_tmem else f"mov.b64 emu_a, {a}; "
     text += "".join(f"or.b32 emu_off, emu_off, {mask}; " for mask in lane_masks)
     text += f"mov.b32 emu_add, {rest[0]}; " if rest[0].isdigit() else f"selp.b32 emu_add, 1, 0, {rest[0]}; "
-    return text + call(
-        "emu_mma", CTA, "emu_at", "emu_a", str(int(in_tmem)), b, shape, "emu_off", "emu_add", wide=(0, 2, 4)
-    )
+    form = str(in_tmem + 2 * (".ws." in op.opcode))
+    return text + call("emu_mma", CTA, "emu_at", "emu_a", form, b, shape, "emu_off", "emu_add", wide=(0, 2, 4))
 
 
-@_lowers(r"tcgen05\.commit\.cta_group::1\.mbarrier::arrive::one\.shared::cluster\.b64")
+@_lowers(r"tcgen05\.cp\.cta_group::1\.128x256b")
+def _copy(op: Instruction) -> str:
+    return _address(op.operands[0]) + call("emu_copy", CTA, "emu_at", op.operands[1], wide=(0, 2))
+
+
+@_lowers(r"tcgen05\.commit\.cta_group::[12]\.mbarrier::arrive::one\.shared::cluster(\.multicast::cluster)?\.b64")
 def _commit(op: Instruction) -> str:
-    return _address(op.operands[0]) + call("emu_commit", CTA, "emu_at")
+    where, ranks, *_ = (*op.operands, "0")
+    widened = f".reg .b16 emu_mask; .reg .b32 emu_ranks; mov.b16 emu_mask, {ranks}; cvt.u32.u16 emu_ranks, emu_mask; "
+    return _address(where) + widened + call("emu_commit", CTA, "emu_at", "emu_ranks")
+
+
+@_lowers(r"cp\.async\.bulk\.tensor\.\dd\.shared::cluster\.global(?!.*multicast)\..*\.cta_group::2")
+def _pair_copy(op: Instruction) -> str:
+    target, source, barrier, *hint = op.operands
+    own = ".reg .b32 emu_rank; mov.u32 emu_rank, %cluster_ctarank; mad.lo.u32 emu_at, emu_rank, 0x1000000, emu_at; "
+    copy = Instruction(op.opcode.removesuffix(".cta_group::2"), (target, source, "[emu_at]", *hint), op.kernel_threads)
+    return _address(barrier) + call("emu_pair_copy", CTA, "emu_at") + own + str(copy)
+
+
+@_lowers(r"st\.async(\.weak)?\.shared::cluster\.mbarrier::complete_tx::bytes\.[bsu]32")
+def _store_in_peer(op: Instruction) -> str:
+    return str(op)
 
 
 @_lowers(rf"mbarrier\.init{_SHARED}\.b64")
@@ -169,6 +189,16 @@ def _named_barrier(op: Instruction) -> str:
     return call("emu_named_barrier", CTA, barrier, threads, str(int(".sync" in op.opcode)))
 
 
+@_lowers(r"barrier\.cluster\.(arrive(\.release|\.relaxed)?|wait(\.acquire)?)(\.aligned)?")
+def _cluster_barrier(op: Instruction) -> str:
+    return call("emu_cluster_arrive" if ".arrive" in op.opcode else "emu_cluster_wait", CTA)
+
+
+@_lowers(r"nanosleep\.u32")
+def _sleep(op: Instruction) -> str:
+    return call("emu_sleep", CTA)
+
+
 @_lowers(r"st(\.\w+)*\.shared(::cta)?\..*")
 def _smem_store(op: Instruction) -> str:
     return _address(op.operands[0]) + call("emu_smem_store", CTA, "emu_at") + str(op)
@@ -182,8 +212,16 @@ def _proxy_fence(op: Instruction) -> str:
 @_lowers(r"cp\.async\.bulk\.tensor\.4d\.global\.shared::cta(\.tile)?\.bulk_group(\.L2::cache_hint)?")
 def _bulk_store(op: Instruction) -> str:
     tensor_map, _, coordinates = op.operands[0].strip("[]").partition(",")
-    arguments = (tensor_map, *_elements(coordinates.strip()), "emu_at")
+    arguments = (tensor_map, *_elements(coordinates.strip()), "emu_at", "0")
     return _address(op.operands[1]) + call("emu_bulk_store", CTA, *arguments, wide=(0, 1))
+
+
+@_lowers(r"cp\.async\.bulk\.global\.shared::cta\.bulk_group")
+@_lowers(r"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group\.add\.f32")
+def _bulk_bytes(op: Instruction) -> str:
+    (target, source, size), kind = op.operands, "2" if ".reduce." in op.opcode else "1"  # as in device/state.cuh
+    text = _address(target, "emu_to", bits=64) + _address(source)
+    return text + call("emu_bulk_store", CTA, "emu_to", size, "0", "0", "0", "emu_at", kind, wide=(0, 1))
 
 
 @_lowers(r"cp\.async\.bulk\.commit_group")
@@ -208,12 +246,21 @@ def _query_cancel(op: Instruction) -> str:
 
 
 def lower_arithmetic(opcode: str, operands: tuple[str, ...]) -> str | None:
-    """Blackwell's packed and three-input instructions, as two of Hopper's."""
+    """Blackwell's packed, three-input, mixed-precision and 32-byte instructions, as several of Hopper's."""
     if re.fullmatch(r"(add|sub|mul|fma)(\.\w+)*\.f32x2", opcode):
         return _in_halves(opcode.removesuffix("x2"), operands)
     if re.fullmatch(r"(min|max)(\.ftz)?(\.NaN)?\.f32", opcode) and len(operands) == 4:
         result, a, b, c = operands
         return f".reg .f32 emu_x; {opcode} emu_x, {a}, {b}; {opcode} {result}, emu_x, {c};"
+    if mixed := re.fullmatch(r"((add|sub|fma)(?:\.\w+)*\.f32)\.(b?f16)", opcode):
+        result, *narrow, last = operands
+        widened = "".join(f"cvt.f32.{mixed[3]} emu_x{i}, {source}; " for i, source in enumerate(narrow))
+        sources = "".join(f"emu_x{i}, " for i in range(len(narrow)))
+        return f".reg .f32 emu_x<2>; {widened}{mixed[1]} {result}, {sources}{last};"
+    if opcode == "st.global.v4.b64":
+        a, b, c, d = _elements(operands[1])
+        halves = f"st.global.v2.b64 [emu_to], {{{a}, {b}}}; st.global.v2.b64 [emu_to+16], {{{c}, {d}}};"
+        return _address(operands[0], "emu_to", bits=64) + halves
     return None
 
 

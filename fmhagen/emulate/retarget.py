@@ -9,7 +9,9 @@ from fmhagen.runtime.errors import KernelError
 
 EXTRA_THREADS = 128  # TENSOR_CORE_THREADS in device/state.cuh
 _MAX_THREADS = 1024
+_MOST_PAIRED_THREADS = 512  # a report of a deadlock has room for 32 warps
 _REGISTER_FILE = 65536
+_MOST_REGISTERS = 248
 
 _ENTRY = re.compile(
     r"(?P<head>.*?\.entry\s+(?P<name>[\w$]+)\s*\()(?P<parameters>[^)]*)\)(?P<tuning>[^{]*)\{(?P<body>.*)", re.S
@@ -25,9 +27,10 @@ _OPERAND = re.compile(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,]+)")
 @dataclass(frozen=True)
 class Retargeted:
     ptx: str  # without the version and target lines, to follow the emulator's own PTX
-    name: str  # of the kernel that uses the tensor core
+    name: str  # of the kernel that uses the tensor core, if any does
     parameters: int  # that kernel's own; the workspace comes after them
     registers: int  # the most that a thread can have, now that the CTA is larger
+    paired: bool  # whether it is of cta_group::2
 
 
 def retarget(ptx: str) -> Retargeted:
@@ -35,28 +38,34 @@ def retarget(ptx: str) -> Retargeted:
     text = re.sub(r"//[^\n]*", "", ptx.replace("\0", "")).partition(".address_size 64")[2]
     parts = re.split(r"(?m)^(?=(?:\.\w+\s+)*\.(?:entry|func)\b)", text)
     users = [part for part in parts if "tcgen05." in part]
+    if not users:
+        return Retargeted(_rewrite(text, lower_arithmetic), "", 0, _MOST_REGISTERS, False)
     entry = _ENTRY.match(users[0]) if len(users) == 1 else None
     if not entry:
-        raise KernelError("the emulator takes PTX in which exactly one kernel, and no function, uses tcgen05")
-    threads = _block_size(entry["tuning"])
+        raise KernelError("the emulator takes PTX in which at most one kernel, and no function, uses tcgen05")
+    groups = set(re.findall(r"tcgen05\.\S*cta_group::(\d)", entry["body"]))
+    if len(groups) > 1:
+        raise KernelError("the kernel mixes cta_group::1 and cta_group::2, which the ISA forbids")
+    paired = groups == {"2"}
+    threads = _block_size(entry["tuning"], _MOST_PAIRED_THREADS if paired else _MAX_THREADS - EXTRA_THREADS)
+    cluster = "".join(re.findall(r"\.(?:reqnctapercluster|explicitcluster).*\n", entry["tuning"]))
     parameters = [parameter for parameter in entry["parameters"].split(",") if parameter.strip()]
     signature = ",".join([*parameters, ".param .u64 emu_workspace"])
     body = _rewrite(entry["body"], lambda opcode, operands: lower(Instruction(opcode, operands, threads)))
     launched = threads + EXTRA_THREADS
     kernel = (
-        f"{entry['head']}{signature})\n.reqntid {launched}, 1, 1\n{{\n"
+        f"{entry['head']}{signature})\n.reqntid {launched}, 1, 1\n{cluster}{{\n"
         f"{_prologue(text, entry['body'])}{body.replace('%ntid.x', str(threads))}"
     )
     module = "".join(kernel if part is users[0] else _rewrite(part, lower_arithmetic) for part in parts)
     # Registers are handed out eight at a time, to warps counted in fours.
-    registers = min(248, _REGISTER_FILE // (-(-launched // 128) * 128) // 8 * 8)
-    return Retargeted(module, entry["name"], len(parameters), registers)
+    registers = min(_MOST_REGISTERS, _REGISTER_FILE // (-(-launched // 128) * 128) // 8 * 8)
+    return Retargeted(module, entry["name"], len(parameters), registers, paired)
 
 
-def _block_size(tuning: str) -> int:
+def _block_size(tuning: str, limit: int) -> int:
     required = re.search(r"\.reqntid (\d+)(, 1, 1)?\s", tuning)
-    if not required or int(required[1]) % 32 or int(required[1]) + EXTRA_THREADS > _MAX_THREADS:
-        limit = _MAX_THREADS - EXTRA_THREADS
+    if not required or int(required[1]) % 32 or int(required[1]) > limit:
         raise KernelError(f"the emulator takes a fixed, one-dimensional block of whole warps, up to {limit} threads")
     return int(required[1])
 

@@ -14,7 +14,7 @@ DEVICE_CODE = Path(__file__).with_name("device")
 
 def assemble(kernel: Retargeted) -> bytes:
     """The sm_90a cubin of a retargeted kernel."""
-    ptx = (_emulator_ptx() + kernel.ptx).encode() + b"\0"
+    ptx = (_emulator_ptx(kernel.paired) + kernel.ptx).encode() + b"\0"
     options = ["-arch=sm_90a", f"-maxrregcount={kernel.registers}", "-no-cache"]
     with _wheel("nvidia-nvjitlink"):
         from cuda.bindings import nvjitlink
@@ -35,8 +35,8 @@ def assemble(kernel: Retargeted) -> bytes:
 
 
 @cache
-def _emulator_ptx() -> str:
-    source = f'{rule_enum()}#include "emulator.cu"\n'.encode()
+def _emulator_ptx(paired: bool) -> str:
+    source = f'{rule_enum()}#define PAIRED {paired:d}\n#include "emulator.cu"\n'.encode()
     options = [b"-arch=compute_90a", b"-rdc=true", b"-std=c++17", b"-default-device", b"-I" + bytes(DEVICE_CODE)]
     with _wheel("nvidia-cuda-nvrtc"):
         from cuda.bindings import nvrtc

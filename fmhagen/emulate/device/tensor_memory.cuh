@@ -14,8 +14,12 @@ struct Columns {
 
 __device__ inline u32 mma_n(u32 shape) { return (shape >> 17 & 63) * 8; }
 
+// Those of one CTA. With 64, the second half of an accumulator's columns lies in lanes 64 and up.
+__device__ inline u32 mma_rows(u32 shape) { return (shape >> 24 & 31) * 16 >> PAIRED; }
+
 __device__ inline Columns written_by(const Command& command) {
-  return {command.target, command.kind == Command::COMMIT ? 0 : mma_n(command.shape)};
+  if (command.kind >= Command::COPY) return {command.target, command.kind == Command::COPY ? 8u : 0u};
+  return {command.target, mma_n(command.shape) * mma_rows(command.shape) / TMEM_LANES};
 }
 
 // A holds 16 values a row, two to a column.
@@ -24,11 +28,12 @@ __device__ inline Columns read_by(const Command& command) {
 }
 
 // An allocation sits at the top of TMEM, to catch a kernel that takes its address to be 0.
-__device__ inline u32 first_allocated(Cta* cta) { return TMEM_COLUMNS - cta->allocated_columns.get(); }
+__device__ inline u32 first_allocated(Cta* cta) { return TMEM_COLUMNS - cta->allocated_columns.peek(); }
 
 __device__ inline void require_allocated(Cta* cta, Columns columns) {
   u32 first = first_allocated(cta);
   require(cta, first < TMEM_COLUMNS, TMEM_NOT_ALLOCATED);
+  require(cta, !PAIRED || cta->lenient || !cta->peer->released.peek(), USE_AFTER_PEER_RELEASE);
   bool inside = columns.begin >= first && columns.begin + columns.count <= TMEM_COLUMNS;
   require(cta, inside, TMEM_OUT_OF_BOUNDS, columns.begin - first, columns.begin + columns.count - first);
 }
@@ -55,13 +60,15 @@ HOOK void emu_dealloc(Cta* cta, u32 address, u32 columns) {
   __syncwarp();
   before_tensor_operation(cta);
   require(cta, columns == cta->allocated_columns.get() && address == first_allocated(cta), BAD_RELEASE, columns);
+  Cta* leader = leader_of(cta);
   u32 in_flight = 0;
   for (u32 column = lane_index(); column < TMEM_COLUMNS; column += 32)
     in_flight |= cta->loading[column].get() | cta->storing[column].get();
-  for (u32 i = cta->completed.get() + lane_index(); i < cta->issued.get(); i += 32)
-    in_flight |= cta->queue[i % QUEUE_SLOTS].kind != Command::COMMIT;
+  for (u32 i = leader->completed.get() + lane_index(); i < leader->issued.get(); i += 32)
+    in_flight |= leader->queue[i % QUEUE_SLOTS].kind != Command::COMMIT;
   require(cta, !in_flight, RELEASE_WHILE_IN_USE);
   __syncwarp();
+  cta->released.set(1);
   cta->allocated_columns.set(0);
 }
 
@@ -82,8 +89,9 @@ HOOK u32* emu_access(Cta* cta, u32 address, u32 count, u32 is_store) {
     // Peers rely on register dependencies in place of wait::ld, so for them a load is over at once.
     if (is_store || !cta->lenient) atomicOr_block(&(is_store ? cta->storing : cta->loading)[column].value, 1u << warp);
   }
-  for (u32 i = cta->completed.get() + lane_index(), end = cta->issued.get(); i < end; i += 32) {
-    const Command& mma = cta->queue[i % QUEUE_SLOTS];
+  Cta* leader = leader_of(cta);
+  for (u32 i = leader->completed.get() + lane_index(), end = leader->issued.get(); i < end; i += 32) {
+    const Command& mma = leader->queue[i % QUEUE_SLOTS];
     bool conflicts = columns.overlaps(written_by(mma)) || (is_store && columns.overlaps(read_by(mma)));
     require(cta, !conflicts, ACCESS_RACES_MMA, columns.begin - base, columns.begin + count - base);
   }
@@ -94,7 +102,7 @@ HOOK u32* emu_access(Cta* cta, u32 address, u32 count, u32 is_store) {
 
 HOOK void emu_finish_accesses(Cta* cta, u32 are_stores) {
   __syncwarp();
-  Atomic<u32>* marks = are_stores ? cta->storing : cta->loading;
+  CtaWord* marks = are_stores ? cta->storing : cta->loading;
   for (u32 column = lane_index(); column < TMEM_COLUMNS; column += 32)
     atomicAnd_block(&marks[column].value, ~(1u << warp_index()));
   debts(cta) &= ~(are_stores ? WAIT_ST : WAIT_LD);

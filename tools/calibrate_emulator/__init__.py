@@ -1,0 +1,1 @@
+"""Calibration of the emulator on other projects' Blackwell kernels."""

@@ -1,0 +1,45 @@
+"""Changes to a right kernel's PTX, each of which must make it wrong under the emulator."""
+
+import re
+from collections.abc import Callable
+
+
+def shift_a_descriptor(ptx: str) -> str:
+    """Start the B operand of one MMA 32 bytes late."""
+    return _with_descriptor(ptx, "add.s64", 2)
+
+
+def shift_tmem_stores(ptx: str) -> str:
+    """Store to TMEM one column to the left."""
+    store = r"(tcgen05\.st\S+\s+)\[([^]+]*)\]([^;]*;)"
+    return re.sub(store, r"{ .reg .b32 shifted; sub.s32 shifted, \2, 1; \1[shifted]\3 }", ptx)
+
+
+def swap_the_swizzle(ptx: str) -> str:
+    """Tell one MMA that its B operand has the 64-byte swizzle in place of the 128-byte one."""
+    return _with_descriptor(ptx, "xor.b64", 0b110 << 61)
+
+
+def signal_the_leader_alone(ptx: str) -> str:
+    return re.sub(r"(tcgen05\.commit\S+multicast\S+\s+\[[^]]*\]),[^;]*;", r"\1, 1;", ptx)
+
+
+def shift_the_copies(ptx: str) -> str:
+    """Copy into TMEM from 32 bytes further on."""
+    copy = r"((?:@\S+ )?tcgen05\.cp\S+\s+\[[^]]*\], )([^;]+);"
+    return re.sub(copy, r"{ .reg .b64 other; xor.b64 other, \2, 2; \1other; }", ptx)
+
+
+def _with_descriptor(ptx: str, operation: str, operand: int) -> str:
+    """Changes the last MMA in the text. The first may work on scores that are all masked."""
+    *_, mma = re.finditer(r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)", ptx)
+    changed = f"{{ .reg .b64 other; {operation} other, {mma[2]}, {operand:#x}; {mma[1]}other{mma[3]} }}"
+    return ptx[: mma.start()] + changed + ptx[mma.end() :]
+
+
+TAMPERINGS: dict[str, tuple[Callable[[str], str], ...]] = {
+    "fa4_d128": (shift_a_descriptor, shift_tmem_stores, swap_the_swizzle),
+    "fa4_pair": (signal_the_leader_alone,),
+    "fa4_latent": (shift_the_copies,),
+    "ffpa_d512": (swap_the_swizzle,),
+}
