@@ -6,6 +6,7 @@ Choices
     tile            64 queries x 64 keys
     operands        Q from RMEM, P from SMEM
     rescale         when scores outgrow the row's maximum by 2^32
+    V               read from K's tile
 
 Warps
     0-3     load    24 registers    loads, and a warp that deals the tiles

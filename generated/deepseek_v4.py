@@ -7,6 +7,7 @@ Choices
     tile            64 queries x 64 keys
     operands        Q from RMEM, P from SMEM
     rescale         when scores outgrow the row's maximum by 2^32
+    V               read from K's tile
     cluster         2 CTAs share each K and V load
 
 Warps

@@ -6,6 +6,7 @@ Choices
     tile            64 queries x 64 keys
     operands        Q from RMEM, P from SMEM
     rescale         when scores outgrow the row's maximum by 2^32
+    V               read from K's tile
     order           each CTA draws a tile as it comes free
 
 Warps

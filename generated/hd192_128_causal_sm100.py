@@ -48,8 +48,9 @@ from typing import Any, NamedTuple
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, Uint64
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, Uint64
+from cutlass.cute.nvgpu import cpasync, tcgen05
+from cutlass.experimental import primitives
 from cutlass.experimental.primitives import tcgen05_fence
 
 DTYPE = cutlass.BFloat16
@@ -78,8 +79,9 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 }
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
-# A team is a softmax warpgroup with 128 rows of the tile, and an S, a P and an O, to itself. The teams take turns.
+# A team is a softmax warpgroup with ROWS of the tile, and an S, a P and an O, to itself. The teams take turns.
 TEAMS = 2
+ROWS = 128  # that a CTA has of one MMA
 THREADS = 512
 SOFTMAX_WARP = 0
 CORRECTION_WARP = 8
@@ -89,25 +91,32 @@ SOFTMAX_REGISTERS = 200
 CORRECTION_REGISTERS = 64
 OTHER_REGISTERS = 48
 
-# Tiles are padded to whole blocks of 64 columns.
+# Tiles in SMEM are padded to whole blocks of 64 columns, and the products only as far as an MMA needs.
 PADDED_QK = 192
-O_COLUMNS = 128
+PV_COLUMNS = 128  # of one MMA
 STAGING_COLUMNS = 128  # of O, on their way out through SMEM
 
 # P is handed over in parts, so that P V can start before the last exponential.
 PART_KEYS = 64
 P_PARTS = 2
-# K passes through the ring in parts of its columns, and V in the same parts as P.
-K_PART_COLUMNS = 64
+
+# What a slot of the ring holds.
+K_SLOT_KEYS = 128
+K_SLOT_COLUMNS = 64
 K_PARTS = 3
+V_SLOT_KEYS = 64
+V_SLOT_COLUMNS = 128
+V_PARTS = 2  # one for each part of P
 
 # TMEM, in columns.
 TMEM_COLUMNS = 512
 TMEM_S = 0
 TMEM_P = 0
 TMEM_O = 256
-S_STAGES = 2
+S_STRIDE = 128
 P_STRIDE = 128
+O_COLUMNS = 128
+S_STAGES = 2
 
 # SMEM, in bytes.
 KV_STAGES = 6
@@ -211,7 +220,7 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every 128 x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
 
     q: Channel
     kv: Channel
@@ -234,21 +243,12 @@ def shared_storage() -> Shared:
         p=channel_at(SMEM_P_BARRIERS, S_STAGES * P_PARTS),
         factor=channel_at(SMEM_FACTOR_BARRIERS, TEAMS),
         o=channel_at(SMEM_O_BARRIERS, TEAMS),
-        sQ=smem_tiles(DTYPE, SMEM_Q, (128, PADDED_QK, TEAMS), Q_SLOT_BYTES),
-        sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, K_PART_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
-        sV=smem_tiles(DTYPE, SMEM_KV, (PART_KEYS, O_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sQ=smem_tiles(DTYPE, SMEM_Q, (ROWS, PADDED_QK, TEAMS), Q_SLOT_BYTES),
+        sK=smem_tiles(DTYPE, SMEM_KV, (K_SLOT_KEYS, K_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sV=smem_tiles(DTYPE, SMEM_KV, (V_SLOT_KEYS, V_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
         sO=smem_tiles(DTYPE, SMEM_O, (32, STAGING_COLUMNS, 4), O_SLOT_BYTES),
-        sFactor=cute.make_tensor(cute.recast_ptr(smem_at(SMEM_FACTORS), dtype=Float32), (128, TEAMS)),
+        sFactor=smem_words(Float32, SMEM_FACTORS, 128, TEAMS),
     )
-
-
-def tmem_address() -> cute.Pointer:
-    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
-
-
-def tmem_start() -> cute.Pointer:
-    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
-    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
 
 
 @cute.jit
@@ -259,17 +259,17 @@ def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader
     while work.order.has(cursor):
         tile = work.tile(cursor)
         for team in cutlass.range(TEAMS, unroll=1):
-            q.load(shared.q, q_use + team, shared.sQ, tile.queries(tile.first_row + 128 * team))
+            q.load(shared.q, q_use + team, shared.sQ, tile.queries(tile.first_row + ROWS * team))
         q_use += TEAMS
         for step in cutlass.range(tile.steps, unroll=1):
             key = tile.first_key(step)
             for part in cutlass.range(K_PARTS, unroll=1):
-                k.load(shared.kv, kv_use + part, shared.sK, tile.keys(key), part * K_PART_COLUMNS)
+                k.load(shared.kv, kv_use + part, shared.sK, tile.keys(key), part * K_SLOT_COLUMNS)
             kv_use += K_PARTS
-            for part in cutlass.range(P_PARTS, unroll=1):
-                keys = tile.keys(key + part * PART_KEYS)
+            for part in cutlass.range(V_PARTS, unroll=1):
+                keys = tile.keys(key + part * V_SLOT_KEYS)
                 v.load(shared.kv, kv_use + part, shared.sV, keys)
-            kv_use += P_PARTS
+            kv_use += V_PARTS
         cursor = work.order.after(cursor)
 
 
@@ -281,23 +281,23 @@ def mma(work: Work, shared: Shared) -> None:
     adds = Boolean(False)  # whether the P V that is owed adds to O, or starts it
     cursor = work.start()
     while work.order.has(cursor):
-        steps = work.tile(cursor).steps
-        for step in cutlass.range(steps, unroll=1):
+        tile = work.tile(cursor)
+        for step in cutlass.range(tile.steps, unroll=1):
             for team in cutlass.range(TEAMS, unroll=1):
                 if use >= TEAMS:
-                    issue_pv(shared, tmem, use - TEAMS, kv_use - P_PARTS, adds, team)
+                    issue_pv(shared, tmem, use - TEAMS, kv_use - V_PARTS, adds, team)
                 if step == 0:
                     shared.q.wait_full(q_use + team)
                 issue_qk(shared, tmem, use, kv_use, team)
-                if step == steps - 1:
+                if step == tile.steps - 1:
                     commit(shared.q.empty(q_use + team))
                 use += 1
             adds = step > 0
-            kv_use += K_PARTS + P_PARTS
+            kv_use += K_PARTS + V_PARTS
         q_use += TEAMS
         cursor = work.order.after(cursor)
     for team in cutlass.range(TEAMS, unroll=1):
-        issue_pv(shared, tmem, use - TEAMS + team, kv_use - P_PARTS, adds, team)
+        issue_pv(shared, tmem, use - TEAMS + team, kv_use - V_PARTS, adds, team)
 
     for team in cutlass.range_constexpr(TEAMS):
         shared.o.wait_empty(use + team)
@@ -307,16 +307,15 @@ def mma(work: Work, shared: Shared) -> None:
 
 @cute.jit
 def issue_qk(shared: Shared, tmem: cute.Pointer, use: Uint32, k_use: Uint32, team: Int32) -> None:
-    qk = qk_mma()
-    tS = c_in_tmem(qk, tmem + TMEM_S + shared.s.slot(use) * TILE_KV)
-    tQ = a_descriptors(qk, shared.sQ, team)
+    qk, tS = Umma(ROWS, TILE_KV), tmem + TMEM_S + shared.s.slot(use) * S_STRIDE
+    tQ = across(shared.sQ[None, None, team])
     shared.s.wait_empty(use)  # the ISA does not order MMAs into different accumulators, and P V may still be reading
     for part in cutlass.range(K_PARTS, unroll=1):
         if team == 0:
             shared.kv.wait_full(k_use + part)
         fence_after_wait()
-        tK = b_descriptors(qk, shared.sK, shared.kv.slot(k_use + part))
-        issue_gemm(qk, tS, tQ, tK, part * K_PART_COLUMNS, K_PART_COLUMNS, add=False)
+        tK = across(shared.sK[None, None, shared.kv.slot(k_use + part)])
+        issue_gemm(qk, tS, further(tQ, part * K_SLOT_COLUMNS), tK, K_SLOT_COLUMNS, add=part > 0)
         if team == TEAMS - 1:
             commit(shared.kv.empty(k_use + part))
     commit(shared.s.full(use))
@@ -324,30 +323,21 @@ def issue_qk(shared: Shared, tmem: cute.Pointer, use: Uint32, k_use: Uint32, tea
 
 @cute.jit
 def issue_pv(shared: Shared, tmem: cute.Pointer, use: Uint32, v_use: Uint32, adds: Boolean, team: Int32) -> None:
-    pv = pv_mma()
-    tO = c_in_tmem(pv, tmem + TMEM_O + team * O_COLUMNS)
-    tP = a_in_tmem(pv, tmem + TMEM_P + use % S_STAGES * P_STRIDE, TILE_KV)
+    pv, tO = Umma(ROWS, PV_COLUMNS), tmem + TMEM_O + team * O_COLUMNS
+    tP = in_tmem(tmem + TMEM_P + use % S_STAGES * P_STRIDE)
     shared.o.wait_empty(use)
     for part in cutlass.range_constexpr(P_PARTS):
-        tV = b_descriptors(pv, transposed(shared.sV), shared.kv.slot(v_use + part))
         if team == 0:
             shared.kv.wait_full(v_use + part)
         shared.p.wait_full(use * P_PARTS + part)
         fence_after_wait()
-        issue_gemm(pv, tO, tP, tV, part * PART_KEYS, PART_KEYS, adds)
+        tV = down(shared.sV[None, None, shared.kv.slot(v_use + part)])
+        issue_gemm(pv, tO, further(tP, part * PART_KEYS), tV, PART_KEYS, adds | (part > 0))
         commit(shared.p.empty(use * P_PARTS + part))
         if team == TEAMS - 1:
             commit(shared.kv.empty(v_use + part))
     commit(shared.s.empty(use))
     commit(shared.o.full(use))
-
-
-def qk_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, TILE_KV, tcgen05.OperandSource.SMEM, OperandMajorMode.K)
-
-
-def pv_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, O_COLUMNS, tcgen05.OperandSource.TMEM, OperandMajorMode.MN)
 
 
 @cute.jit
@@ -358,8 +348,8 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: In
     cursor = work.start()
     while work.order.has(cursor):
         tile = work.tile(cursor)
-        first_row = tile.first_row + 128 * team
-        row = first_row + tile_row()
+        first_row = tile.first_row + ROWS * team
+        row = first_row + tmem_lane()
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
         # Only the first step, and those at an edge, pay for a mask.
@@ -383,7 +373,7 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale, team: In
 def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     shared.s.wait_full(use)
     fence_after_wait()
-    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * TILE_KV, TILE_KV)
+    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * S_STRIDE, TILE_KV)
     wait_tmem_loads()
     fence_before_signal()
     return tSrS
@@ -412,7 +402,7 @@ def absorb(
 
 def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
     shared.factor.wait_empty(use)
-    shared.sFactor[tile_row(), shared.factor.slot(use)] = factor
+    shared.sFactor[tmem_lane(), shared.factor.slot(use)] = factor
     cute.arch.mbarrier_arrive(shared.factor.full(use))
 
 
@@ -439,7 +429,7 @@ def write_p(
 
 @cute.jit
 def correction(work: Work, shared: Shared, o: BlockStorer) -> None:
-    """A warpgroup, one thread to a row. Rescales O after a step if a maximum moved, and writes it after the last."""
+    """A warpgroup, one thread to a lane of TMEM. Rescales O if a maximum moved, and writes it after the last step."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
@@ -448,13 +438,13 @@ def correction(work: Work, shared: Shared, o: BlockStorer) -> None:
         for step in cutlass.range(tile.steps, unroll=1):
             for team in cutlass.range(TEAMS, unroll=1):
                 shared.factor.wait_full(use)
-                factor = shared.sFactor[tile_row(), team]
+                factor = shared.sFactor[tmem_lane(), team]
                 cute.arch.mbarrier_arrive(shared.factor.empty(use))
                 shared.o.wait_full(use)
                 fence_after_wait()
                 tO = tmem + TMEM_O + team * O_COLUMNS
                 if step == tile.steps - 1:
-                    write_o(shared, o, tile, tile.first_row + 128 * team, tO, factor)
+                    write_o(shared, o, tile, tile.first_row + ROWS * team, tO, factor)
                 elif cute.arch.vote_any_sync(factor != 1.0):
                     rescale_o(tO, factor)
                 fence_before_signal()
@@ -466,7 +456,7 @@ def correction(work: Work, shared: Shared, o: BlockStorer) -> None:
 
 @cute.jit
 def rescale_o(tO: cute.Pointer, factor: Float32) -> None:
-    for column in cutlass.range(0, O_COLUMNS, 32, unroll=1):
+    for column in cutlass.range(0, PV_COLUMNS, 32, unroll=1):
         tOrO = load_columns(tO + column, 32)
         wait_tmem_loads()
         store_columns(scaled(tOrO, factor), tO + column)
@@ -478,15 +468,15 @@ def write_o(shared: Shared, o: BlockStorer, tile: Tile, first_row: Int32, tO: cu
     """Each warp passes its own 32 rows through SMEM to TMA, so that no warp waits for another."""
     warp = cute.arch.warp_idx() - CORRECTION_WARP
     sO = shared.sO[None, None, warp]
-    blocks = O_COLUMNS // STAGING_COLUMNS
-    for block in cutlass.range(blocks, unroll=1):
+    for column in cutlass.range(0, O_COLUMNS, STAGING_COLUMNS, unroll=1):
         wait_block_stores()
-        for piece in cutlass.range(STAGING_COLUMNS // 32, unroll=1):
-            tOrO = load_columns(tO + block * STAGING_COLUMNS + piece * 32, 32)
+        for piece in cutlass.range(0, STAGING_COLUMNS, 32, unroll=1):
+            tOrO = load_columns(tO + column + piece, 32)
             wait_tmem_loads()
-            cute.autovec_copy(scaled(tOrO, factor, DTYPE), row_piece(sO, cute.arch.lane_idx(), piece, 32))
+            store_in_row(scaled(tOrO, factor, DTYPE), sO, cute.arch.lane_idx(), piece)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
+        block = column // STAGING_COLUMNS
         o.store(sO, ((first_row >> 5) + warp, block, tile.head, tile.batch))
 
 
@@ -507,9 +497,9 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, sm_count)
         outputs = Outputs(mO, mLSE)
-        q = tile_loader(mQ, 128)
-        k = tile_loader(mK, TILE_KV)
-        v = tile_loader(mV, PART_KEYS)
+        q = tile_loader(mQ, ROWS)
+        k = tile_loader(mK, K_SLOT_KEYS)
+        v = tile_loader(mV, V_SLOT_KEYS)
         o = block_storer(mO, STAGING_COLUMNS)
         scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, o, scale).launch(
@@ -522,8 +512,9 @@ class FmhaKernel:
     ) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
                 shared.q.init(full_arrivals=1, empty_arrivals=1)
                 shared.kv.init(full_arrivals=1, empty_arrivals=1)
@@ -532,7 +523,7 @@ class FmhaKernel:
                 shared.factor.init(full_arrivals=128, empty_arrivals=128)
                 shared.o.init(full_arrivals=1, empty_arrivals=128)
                 cute.arch.mbarrier_init_fence()
-        elif warp_index == MMA_WARP:
+        if warp_index == MMA_WARP:
             cute.arch.alloc_tmem(TMEM_COLUMNS, tmem_address())
             cute.arch.relinquish_tmem_alloc_permit()
         cute.arch.sync_threads()
@@ -602,6 +593,11 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
 
 
 class Box(NamedTuple):
@@ -789,10 +785,6 @@ def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes
     return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
 
 
-def transposed(tiles: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
-
-
 def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     """(batch, seq, head, dim) as (seq, dim, head, batch)."""
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
@@ -828,9 +820,16 @@ class CausalMask(NamedTuple):
         scores.keep_before(self.keys_end(row) - first_key)
 
 
-def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
-    """Piece `index` of a row of an SMEM tile, when the row is cut into pieces of `length`."""
-    return cute.local_tile(tile, (1, length), (row, index))[0, None]
+def row_piece(tile: cute.Tensor, row: Int32, column: Int32) -> cute.Tensor:
+    """The 8 values of an SMEM tile from a column that is a multiple of 8."""
+    offset = (column >> 6) * (64 * cute.size(tile, mode=[0])) + 64 * row + (column & 63)
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(offset), 8), 8)
+
+
+def store_in_row(values: cute.Tensor, tile: cute.Tensor, row: Int32, first: Int32) -> None:
+    """Into an SMEM tile, from column `first` on."""
+    for i in range(0, cute.size(values), 8):
+        cute.autovec_copy(cute.make_tensor(values.iterator + i, 8), row_piece(tile, row, first + i))
 
 
 class BlockStorer(NamedTuple):
@@ -918,50 +917,6 @@ def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
     return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
 
 
-def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
-    shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    return cute.make_tiled_mma(operation)
-
-
-def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
-    return cute.make_tensor(start, mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2])).layout)
-
-
-def a_in_tmem(mma: cute.TiledMma, start: cute.Pointer, depth: int) -> cute.Tensor:
-    layout = mma.make_fragment_A(mma.partition_shape_A((128, depth))).layout
-    return cute.make_tensor(cute.recast_ptr(start, dtype=mma.op.a_dtype), layout)
-
-
-def a_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))[None, None, None, slot]
-
-
-def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))[None, None, None, slot]
-
-
-@cute.jit
-def issue_gemm(
-    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
-) -> None:
-    """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
-
-    B may hold just that part. Unrolled further, the loop would need more descriptors than there are uniform registers.
-    """
-    for i in cutlass.range(depth // 16, unroll=4):
-        k = Uint32(start) // 16 + Uint32(i)
-        atom = cute.make_mma_atom(mma.op)
-        atom.set(tcgen05.Field.ACCUMULATE, add | (k > 0))
-        cute.gemm(atom, c, a[None, None, k], b[None, None, k % cute.size(b, mode=[2])], c)
-
-
-def commit(barrier: cute.Pointer) -> None:
-    """One arrival, once every MMA issued so far has finished."""
-    with cute.arch.elect_one():
-        tcgen05.commit(barrier)
-
-
 def fence_after_wait() -> None:
     """Keeps the MMAs and TMEM accesses that follow from running ahead of the barrier waits before them."""
     tcgen05_fence("after_thread_sync")
@@ -980,7 +935,7 @@ def wait_tmem_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 
 
-def tile_row() -> Int32:
+def tmem_lane() -> Int32:
     return cute.arch.thread_idx()[0] & 127
 
 
@@ -988,27 +943,121 @@ def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
     return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
 
 
-def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
-    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
-    columns = tcgen05.Repetition(min(tile.shape[1], 32))
-    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
+def lane_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
+    """Between a tile's lanes and a warpgroup's threads, in one instruction."""
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(tcgen05.Repetition(tile.shape[1])), Float32), tile)
+
+
+def column_runs(columns: int) -> list[tuple[int, int]]:
+    """Where each instruction starts, and how many columns it moves: 32, or at the end a smaller power of two."""
+    ends = [(columns & -2 * count, count) for count in (16, 8, 4) if columns & count]
+    return [(first, 32) for first in range(0, columns - 31, 32)] + ends
 
 
 def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
-    """Starts to load this thread's row into registers."""
-    tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
-    copy = row_copy(tcgen05.Ld32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
-    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
-        cute.copy(copy, source[None, 0, i], target[None, 0, i])
+    """Starts to load this thread's lane into registers."""
+    values = cute.make_rmem_tensor(columns, Float32)
+    for first, count in column_runs(columns):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.Ld32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        target = cute.make_tensor(values.iterator + first, thread.partition_D(tile).shape)
+        cute.copy(copy, thread.partition_S(tile)[None, 0, 0], target[None, 0, 0])
     return values
 
 
 def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
-    """Starts to store this thread's row. 16-bit values go two to a column."""
+    """Starts to store this thread's lane. 16-bit values go two to a column."""
     words = cute.recast_tensor(values, Float32)
-    tile = tmem_columns(start, cute.size(words))
-    copy = row_copy(tcgen05.St32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
+    for first, count in column_runs(cute.size(words)):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.St32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        source = cute.make_tensor(words.iterator + first, thread.partition_S(tile).shape)
+        cute.copy(copy, source[None, 0, 0], thread.partition_D(tile)[None, 0, 0])
+
+
+def tmem_address() -> cute.Pointer:
+    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
+
+
+def tmem_start() -> cute.Pointer:
+    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
+    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
+
+
+class Umma(NamedTuple):
+    """`rows` are each CTA's. With 64, the second half of the `columns` lies beside the first, in lanes 64 and up.
+
+    In a pair each CTA holds its own rows of A, and half of B's columns.
+    """
+
+    rows: int
+    columns: int
+    ctas: int = 1
+
+
+class Operand(NamedTuple):
+    """A matrix descriptor or an address in TMEM, and how far it moves for 16 and for 64 of the inner dimension."""
+
+    start: Int64 | Int32
+    step: int
+    block: int
+    is_transposed: bool = False
+
+
+def matrix_descriptor(tile: cute.Tensor, block_bytes: int) -> Int64:
+    swizzle = primitives.Tcgen05SmemSwizzle.SWIZZLE_128B
+    return Int64(primitives.Tcgen05SmemDesc.build(Int32(tile.iterator.toint()), block_bytes, 1024, layout=swizzle))
+
+
+def across(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its columns (K-major)."""
+    return Operand(matrix_descriptor(tile, 16), 2, 8 * cute.size(tile, mode=[0]))
+
+
+def down(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its rows (MN-major)."""
+    return Operand(matrix_descriptor(tile, 128 * cute.size(tile, mode=[0])), 128, 512, is_transposed=True)
+
+
+def in_tmem(start: cute.Pointer) -> Operand:
+    """An A of 16-bit values, two to a column."""
+    return Operand(Int32(start.toint()), 8, 32)
+
+
+def further(operand: Operand, depth: Int32) -> Operand:
+    """From a multiple of 16 of the inner dimension on. `across` a tile, it must be one of 64."""
+    return operand._replace(start=operand.start + depth // 16 * (operand.block // 4))
+
+
+@cute.jit
+def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
+    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    for done in cutlass.range(0, depth - 63, 64, unroll=1):
+        issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
+    if cutlass.const_expr(depth % 64):
+        issue_mmas(umma, c, further(a, depth & -64), further(b, depth & -64), depth % 64 // 16, add | (depth > 64))
+
+
+def issue_mmas(umma: Umma, c: cute.Pointer, a: Operand, b: Operand, count: int, add: Boolean) -> None:
+    """One CTA has 64 rows at the full rate only in the weight-stationary form."""
+    types = {"a_dtype": DTYPE, "b_dtype": DTYPE, "c_dtype": Float32}
+    sides = {"a_major": int(a.is_transposed), "b_major": int(b.is_transposed)}
+    shape = primitives.Tcgen05InstrDesc.build(m_dim=umma.rows * umma.ctas, n_dim=umma.columns, **types, **sides)
+    kind, target = primitives.Tcgen05MMAKind.F16, primitives.make_tmem_ptr(Int32(c.toint()), Float32)
+    with cute.arch.elect_one():
+        for i in range(count):
+            left = a.start + i * a.step
+            left = primitives.make_tmem_ptr(left, Int32) if isinstance(left, Int32) else left
+            operands = target, left, b.start + i * b.step, shape, True if i else add
+            if umma.rows * umma.ctas == 64:
+                primitives.tcgen05_mma_ws(kind, *operands)
+            else:
+                primitives.tcgen05_mma(kind, primitives.CTAGroup(f"cta_{umma.ctas}"), *operands)
+
+
+def commit(barrier: cute.Pointer) -> None:
+    """One arrival, once every MMA issued so far has finished."""
+    with cute.arch.elect_one():
+        tcgen05.commit(barrier)

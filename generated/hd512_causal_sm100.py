@@ -3,15 +3,15 @@
 """Attention forward for sm_100a: bf16, head_dim 512, causal (bottom_right).
 
 Choices
-    tile            128 queries x 128 keys
-    V               in slices of 256 columns
-    operands        Q from SMEM, P from TMEM
+    tile            64 queries x 128 keys
+    operands        Q from SMEM, P from SMEM
     rescale         when scores outgrow the row's maximum by 2^32
+    cta_group       2 CTAs work on each MMA, and load half of K and V each
 
 Warps
-    0-3     softmax         216 registers   turns S into P, one thread to a row
+    0-3     softmax         216 registers   turns S into P, two threads to a row
     4-7     correction      128 registers   rescales O, and writes it out
-    8       mma             160 registers   issues Q K' and P V; owns TMEM
+    8       mma             160 registers   issues the pair's MMAs, or reports the second CTA's loads; owns TMEM
     9       load            160 registers   loads Q, K and V by TMA
     10-11   idle            160 registers   fill the warpgroup, which gives up its registers together
 
@@ -19,26 +19,28 @@ Channels
     q       load -> mma             1 slot
     kv      load -> mma             3 slots
     s       mma -> softmax          2 slots
-    p       softmax -> mma          4 slots
+    p       softmax -> mma          1 slot
     factor  softmax -> correction   1 slot
     o       mma -> correction       1 slot
 
-TMEM columns: 512 used, 512 allocated
-    s       [0, 256)                2 x 128
-    p       [0, 64) and [128, 192)  2 x 64 inside s
-    o       [256, 512)              256
+TMEM columns: 384 used, 512 allocated
+    s       [0, 128)        2 x 64
+    o       [128, 384)      256
 
-SMEM bytes: 230400 used of 232448
+SMEM bytes: 215040 used of 232448
     factors                 [0, 512)                512
-    q_barriers              [512, 528)              16
-    s_barriers              [528, 560)              32
-    p_barriers              [560, 624)              64
-    factor_barriers         [624, 640)              16
-    o_barriers              [640, 656)              16
-    kv_barriers             [656, 704)              48
-    tmem_address            [704, 708)              4
-    q                       [1024, 132096)          131072
-    kv                      [132096, 230400)        3 x 32768
+    mailbox                 [512, 1024)             512
+    q_barriers              [1024, 1040)            16
+    s_barriers              [1040, 1072)            32
+    p_barriers              [1072, 1088)            16
+    factor_barriers         [1088, 1104)            16
+    o_barriers              [1104, 1120)            16
+    kv_barriers             [1120, 1168)            48
+    tmem_address            [1168, 1172)            4
+    q                       [2048, 67584)           65536
+    p                       [67584, 83968)          16384
+    o                       [83968, 116736)         4 x 8192
+    kv                      [116736, 215040)        3 x 32768
 """
 
 from __future__ import annotations
@@ -48,14 +50,15 @@ from typing import Any, NamedTuple
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, Uint64
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, Uint64
+from cutlass.cute.nvgpu import cpasync, tcgen05
+from cutlass.experimental import primitives
 from cutlass.experimental.primitives import tcgen05_fence
 
 DTYPE = cutlass.BFloat16
 HEAD_DIM_QK = 512
 HEAD_DIM_V = 512
-TILE_Q = 128
+TILE_Q = 64
 TILE_KV = 128
 WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
 RESCALE_THRESHOLD = 32.0  # in powers of two
@@ -78,6 +81,9 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 }
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
+CLUSTER = 2  # CTAs on one MMA (cta_group::2), with neighbouring Q tiles. Each loads half of K and half of V
+ROWS = 64  # that a CTA has of one MMA
+THREAD_KEYS = 64  # two threads share a row of S, and one of O
 THREADS = 384
 SOFTMAX_WARP = 0
 CORRECTION_WARP = 4
@@ -87,40 +93,52 @@ SOFTMAX_REGISTERS = 216
 CORRECTION_REGISTERS = 128
 OTHER_REGISTERS = 160
 
-# Tiles are padded to whole blocks of 64 columns.
+# Tiles in SMEM are padded to whole blocks of 64 columns, and the products only as far as an MMA needs.
 PADDED_QK = 512
-V_SLICES = 2  # each is a tile of its own, which computes S anew
-O_COLUMNS = 256
+PV_COLUMNS = 256  # of one MMA
+PV_MMAS = 2
+STAGING_COLUMNS = 128  # of O, on their way out through SMEM
 
-# P is handed over in parts, so that P V can start before the last exponential.
-PART_KEYS = 64
-P_PARTS = 2
-# K passes through the ring in parts of its columns, and V in the same parts as P.
-K_PART_COLUMNS = 128
-K_PARTS = 4
+# P is handed over in parts.
+PART_KEYS = 64  # of a thread
+P_PARTS = 1
+
+# What a slot of the ring holds.
+K_SLOT_KEYS = 64
+K_SLOT_COLUMNS = 256
+K_PARTS = 2
+V_SLOT_KEYS = 128
+V_SLOT_COLUMNS = 128
+V_PARTS = 2  # one for each MMA of P V
 
 # TMEM, in columns.
 TMEM_COLUMNS = 512
 TMEM_S = 0
-TMEM_P = 0
-TMEM_O = 256
+TMEM_O = 128
+S_STRIDE = 64
+O_COLUMNS = 256
 S_STAGES = 2
-P_STRIDE = 128
+P_STAGES = 1
 
 # SMEM, in bytes.
 KV_STAGES = 3
 SMEM_FACTORS = 0
-SMEM_Q_BARRIERS = 512
-SMEM_S_BARRIERS = 528
-SMEM_P_BARRIERS = 560
-SMEM_FACTOR_BARRIERS = 624
-SMEM_O_BARRIERS = 640
-SMEM_KV_BARRIERS = 656
-SMEM_TMEM_ADDRESS = 704
-SMEM_Q = 1024
-SMEM_KV = 132096
-SMEM_BYTES = 230400
-Q_SLOT_BYTES = 131072
+SMEM_MAILBOX = 512
+SMEM_Q_BARRIERS = 1024
+SMEM_S_BARRIERS = 1040
+SMEM_P_BARRIERS = 1072
+SMEM_FACTOR_BARRIERS = 1088
+SMEM_O_BARRIERS = 1104
+SMEM_KV_BARRIERS = 1120
+SMEM_TMEM_ADDRESS = 1168
+SMEM_Q = 2048
+SMEM_P = 67584
+SMEM_O = 83968
+SMEM_KV = 116736
+SMEM_BYTES = 215040
+Q_SLOT_BYTES = 65536
+P_SLOT_BYTES = 16384
+O_SLOT_BYTES = 8192
 KV_SLOT_BYTES = 32768
 
 
@@ -139,7 +157,7 @@ class Sequence(NamedTuple):
         return self.seqlen_q
 
     def q_tiles(self) -> Int32:
-        return cute.ceil_div(self.rows(), TILE_Q)
+        return cute.ceil_div(self.rows(), CLUSTER * TILE_Q)
 
 
 class Tile(NamedTuple):
@@ -152,7 +170,6 @@ class Tile(NamedTuple):
     batch: Int32
     last_kv: Int32
     steps: Int32
-    v_slice: Int32
 
     def first_key(self, step: Int32) -> Int32:
         return (self.last_kv - step) * TILE_KV
@@ -171,17 +188,17 @@ class Work(NamedTuple):
     order: FoldedOrder
 
     def start(self) -> Int32:
-        return self.order.start(cute.arch.block_idx()[0])
+        return self.order.start(cute.arch.cluster_idx()[0])
 
     def tile(self, cursor: Int32) -> Tile:
         batch_head, q_tile = self.order.locate(cursor)
-        batch_head, v_slice = Int32(Uint32(batch_head) // V_SLICES), Int32(Uint32(batch_head) % V_SLICES)
         batch, head = divmod(batch_head, self.heads)
         kv_head, _ = divmod(head, self.group)
-        seq, first_row = self.seq, q_tile * TILE_Q
-        last_kv = seq.mask().last_kv(first_row + TILE_Q - 1)
+        seq, first_row = self.seq, q_tile * CLUSTER * TILE_Q
+        last_kv = seq.mask().last_kv(first_row + CLUSTER * TILE_Q - 1)
         steps = seq.mask().kv_steps(first_row, last_kv)
-        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps, v_slice)
+        first_row += cute.arch.block_idx_in_cluster() * TILE_Q
+        return Tile(seq, first_row, head, kv_head, batch, last_kv, steps)
 
     def place(self, tile: Tile, row: Int32) -> Place:
         return Place(Uint32(row) < Uint32(tile.seq.seqlen_q), tile.batch, row, tile.head)
@@ -192,7 +209,7 @@ def divide_work(mQ: cute.Tensor, mK: cute.Tensor, sm_count: Int32) -> Work:
     _, seqlen_k, kv_heads, _ = map(Int32, mK.shape)
     group = cute.math.floordiv(heads, kv_heads)
     seq = Sequence(seqlen_q, seqlen_k)
-    order = folded_order(seq.q_tiles(), batches * heads * V_SLICES, sm_count)
+    order = folded_order(seq.q_tiles(), batches * heads, cutlass.max(cute.math.floordiv(Int32(sm_count), CLUSTER), 1))
     return Work(seq, *map(cute.FastDivmodDivisorV2, (heads, group)), order)
 
 
@@ -209,18 +226,21 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every 128 x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
 
     q: Channel
     kv: Channel
-    s: Channel  # empty once P V has read the P that lies inside it
+    s: Channel  # empty once the scores are in registers
     p: Channel
     factor: Channel  # what each row of O is to be multiplied by after a step
     o: Channel  # full after a step's P V, empty once it has been multiplied
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
+    sP: cute.Tensor
+    sO: cute.Tensor  # a slot for each correction warp
     sFactor: cute.Tensor
+    sMailbox: cute.Tensor  # between the two threads of a row
 
 
 def shared_storage() -> Shared:
@@ -228,23 +248,17 @@ def shared_storage() -> Shared:
         q=channel_at(SMEM_Q_BARRIERS, 1),
         kv=channel_at(SMEM_KV_BARRIERS, KV_STAGES),
         s=channel_at(SMEM_S_BARRIERS, S_STAGES),
-        p=channel_at(SMEM_P_BARRIERS, S_STAGES * P_PARTS),
+        p=channel_at(SMEM_P_BARRIERS, P_STAGES * P_PARTS),
         factor=channel_at(SMEM_FACTOR_BARRIERS, 1),
         o=channel_at(SMEM_O_BARRIERS, 1),
-        sQ=smem_tiles(DTYPE, SMEM_Q, (128, PADDED_QK, 1), Q_SLOT_BYTES),
-        sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, K_PART_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
-        sV=smem_tiles(DTYPE, SMEM_KV, (PART_KEYS, O_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
-        sFactor=cute.make_tensor(cute.recast_ptr(smem_at(SMEM_FACTORS), dtype=Float32), (128, 1)),
+        sQ=smem_tiles(DTYPE, SMEM_Q, (ROWS, PADDED_QK, 1), Q_SLOT_BYTES),
+        sK=smem_tiles(DTYPE, SMEM_KV, (K_SLOT_KEYS, K_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sV=smem_tiles(DTYPE, SMEM_KV, (V_SLOT_KEYS, V_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sP=smem_tiles(DTYPE, SMEM_P, (ROWS, TILE_KV, P_STAGES), P_SLOT_BYTES),
+        sO=smem_tiles(DTYPE, SMEM_O, (32, STAGING_COLUMNS, 4), O_SLOT_BYTES),
+        sFactor=smem_words(Float32, SMEM_FACTORS, 128, 1),
+        sMailbox=smem_words(Float32, SMEM_MAILBOX, 128, 1),
     )
-
-
-def tmem_address() -> cute.Pointer:
-    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
-
-
-def tmem_start() -> cute.Pointer:
-    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
-    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
 
 
 @cute.jit
@@ -260,18 +274,41 @@ def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader
         for step in cutlass.range(tile.steps, unroll=1):
             key = tile.first_key(step)
             for part in cutlass.range(K_PARTS, unroll=1):
-                k.load(shared.kv, kv_use + part, shared.sK, tile.keys(key), part * K_PART_COLUMNS)
+                k.load(
+                    shared.kv,
+                    kv_use + part,
+                    shared.sK,
+                    tile.keys(key + pair_rank() * K_SLOT_KEYS),
+                    part * K_SLOT_COLUMNS,
+                )
             kv_use += K_PARTS
             if v_key >= 0:
-                for part in cutlass.range(P_PARTS, unroll=1):
-                    keys = v_tile.keys(v_key + part * PART_KEYS)
-                    v.load(shared.kv, kv_use + part, shared.sV, keys, v_tile.v_slice * O_COLUMNS)
-                kv_use += P_PARTS
+                for part in cutlass.range(V_PARTS, unroll=1):
+                    keys = v_tile.keys(v_key)
+                    v.load(
+                        shared.kv, kv_use + part, shared.sV, keys, part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2)
+                    )
+                kv_use += V_PARTS
             v_tile, v_key = tile, key
         cursor = work.order.after(cursor)
-    for part in cutlass.range(P_PARTS, unroll=1):
-        keys = v_tile.keys(v_key + part * PART_KEYS)
-        v.load(shared.kv, kv_use + part, shared.sV, keys, v_tile.v_slice * O_COLUMNS)
+    for part in cutlass.range(V_PARTS, unroll=1):
+        keys = v_tile.keys(v_key)
+        v.load(shared.kv, kv_use + part, shared.sV, keys, part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2))
+
+
+@cute.jit
+def relay(work: Work, shared: Shared) -> None:
+    """One warp of the second CTA. Tells the leader of each load that has come, in the order of the MMAs."""
+    q_use, kv_use, steps = Uint32(0), Uint32(0), Int32(0)
+    cursor = work.start()
+    while work.order.has(cursor):
+        tile = work.tile(cursor)
+        q_use = tell_leader(shared.q, q_use, q_use + 1)
+        steps += tile.steps
+        owed = cutlass.min(steps, 1)  # Vs that come after the next tile's Q
+        kv_use = tell_leader(shared.kv, kv_use, steps * K_PARTS + (steps - owed) * V_PARTS)
+        cursor = work.order.after(cursor)
+    tell_leader(shared.kv, kv_use, steps * (K_PARTS + V_PARTS))
 
 
 @cute.jit
@@ -282,79 +319,64 @@ def mma(work: Work, shared: Shared) -> None:
     adds = Boolean(False)  # whether the P V that is owed adds to O, or starts it
     cursor = work.start()
     while work.order.has(cursor):
-        steps = work.tile(cursor).steps
-        for step in cutlass.range(steps, unroll=1):
+        tile = work.tile(cursor)
+        for step in cutlass.range(tile.steps, unroll=1):
             if step == 0:
                 shared.q.wait_full(q_use)
             issue_qk(shared, tmem, use, kv_use)
-            if step == steps - 1:
-                commit(shared.q.empty(q_use))
+            if step == tile.steps - 1:
+                commit_to_pair(shared.q.empty(q_use))
             if use >= 1:
                 issue_pv(shared, tmem, use - 1, kv_use + K_PARTS, adds)
             use += 1
             adds = step > 0
             kv_use += K_PARTS
             if use > 1:
-                kv_use += P_PARTS
+                kv_use += V_PARTS
         q_use += 1
         cursor = work.order.after(cursor)
     issue_pv(shared, tmem, use - 1, kv_use, adds)
 
-    shared.o.wait_empty(use)
-    fence_after_wait()
-    cute.arch.dealloc_tmem(tmem, TMEM_COLUMNS)
-
 
 @cute.jit
 def issue_qk(shared: Shared, tmem: cute.Pointer, use: Uint32, k_use: Uint32) -> None:
-    qk = qk_mma()
-    tS = c_in_tmem(qk, tmem + TMEM_S + shared.s.slot(use) * TILE_KV)
-    tQ = a_descriptors(qk, shared.sQ, 0)
-    shared.s.wait_empty(use)  # the ISA does not order MMAs into different accumulators, and P V may still be reading
+    qk, tS = Umma(ROWS, TILE_KV, CLUSTER), tmem + TMEM_S + shared.s.slot(use) * S_STRIDE
+    tQ = across(shared.sQ[None, None, 0])
+    shared.s.wait_empty(use)
     for part in cutlass.range(K_PARTS, unroll=1):
         shared.kv.wait_full(k_use + part)
         fence_after_wait()
-        tK = b_descriptors(qk, shared.sK, shared.kv.slot(k_use + part))
-        issue_gemm(qk, tS, tQ, tK, part * K_PART_COLUMNS, K_PART_COLUMNS, add=False)
-        commit(shared.kv.empty(k_use + part))
-    commit(shared.s.full(use))
+        tK = across(shared.sK[None, None, shared.kv.slot(k_use + part)])
+        issue_gemm(qk, tS, further(tQ, part * K_SLOT_COLUMNS), tK, K_SLOT_COLUMNS, add=part > 0)
+        commit_to_pair(shared.kv.empty(k_use + part))
+    commit_to_pair(shared.s.full(use))
 
 
 @cute.jit
 def issue_pv(shared: Shared, tmem: cute.Pointer, use: Uint32, v_use: Uint32, adds: Boolean) -> None:
-    pv = pv_mma()
-    tO = c_in_tmem(pv, tmem + TMEM_O)
-    tP = a_in_tmem(pv, tmem + TMEM_P + use % S_STAGES * P_STRIDE, TILE_KV)
+    pv, tO = Umma(ROWS, PV_COLUMNS, CLUSTER), tmem + TMEM_O
+    tP = across(shared.sP[None, None, use % P_STAGES])
     shared.o.wait_empty(use)
-    for part in cutlass.range_constexpr(P_PARTS):
-        tV = b_descriptors(pv, transposed(shared.sV), shared.kv.slot(v_use + part))
+    shared.p.wait_full(use)
+    for part in cutlass.range(PV_MMAS, unroll=1):
         shared.kv.wait_full(v_use + part)
-        shared.p.wait_full(use * P_PARTS + part)
         fence_after_wait()
-        issue_gemm(pv, tO, tP, tV, part * PART_KEYS, PART_KEYS, adds)
-        commit(shared.p.empty(use * P_PARTS + part))
-        commit(shared.kv.empty(v_use + part))
-    commit(shared.s.empty(use))
-    commit(shared.o.full(use))
-
-
-def qk_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, TILE_KV, tcgen05.OperandSource.SMEM, OperandMajorMode.K)
-
-
-def pv_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, O_COLUMNS, tcgen05.OperandSource.TMEM, OperandMajorMode.MN)
+        tV = down(shared.sV[None, None, shared.kv.slot(v_use + part)])
+        issue_gemm(pv, tO + part * (O_COLUMNS // PV_MMAS), tP, tV, TILE_KV, adds)
+        commit_to_pair(shared.kv.empty(v_use + part))
+    commit_to_pair(shared.p.empty(use))
+    commit_to_pair(shared.o.full(use))
 
 
 @cute.jit
 def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
-    """A warpgroup, one thread to a row. Turns S into P, and tells the correction warps how O must follow."""
+    """A warpgroup, two threads to a row. Turns S into P, and tells the correction warps how O must follow."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
     while work.order.has(cursor):
         tile = work.tile(cursor)
-        row = tile.first_row + tile_row()
+        row = tile.first_row + tmem_lane() % ROWS
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
         # Only the first step, and those at an edge, pay for a mask.
@@ -362,15 +384,16 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         inner_start = choose(scale.is_early, tile.steps, inner_start)  # an early scale sends all steps that way
         for step in cutlass.range(inner_start, unroll=1):
             scores = scaled(read_s(shared, tmem, use), scale.early)
-            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step))
-            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
+            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step) + row_half() * THREAD_KEYS)
+            row_max, row_sum = absorb(shared, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
             use += 1
         for _ in cutlass.range(inner_start, tile.steps, unroll=1):
             scores = read_s(shared, tmem, use)
-            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=True)
+            row_max, row_sum = absorb(shared, use, scores, scale.late, row_max, row_sum, has_o=True)
             use += 1
 
-        factor = outputs.finish(work.place(tile, row), row_max, row_sum, writes=tile.v_slice == 0)
+        row_sum += from_other_half(row_sum, shared.sMailbox)
+        factor = outputs.finish(work.place(tile, row), row_max, row_sum, writes=row_half() == 0)
         send_factor(shared, use - 1, factor)
         cursor = work.order.after(cursor)
 
@@ -378,44 +401,36 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
 def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     shared.s.wait_full(use)
     fence_after_wait()
-    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * TILE_KV, TILE_KV)
+    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * S_STRIDE, THREAD_KEYS)
     wait_tmem_loads()
     fence_before_signal()
+    arrive_at_leader(shared.s.empty(use))
     return tSrS
 
 
 @cute.jit
 def absorb(
-    shared: Shared,
-    tmem: cute.Pointer,
-    use: Uint32,
-    scores: cute.Tensor,
-    scale: Float32,
-    row_max: Float32,
-    row_sum: Float32,
-    has_o: Boolean,
+    shared: Shared, use: Uint32, scores: cute.Tensor, scale: Float32, row_max: Float32, row_sum: Float32, has_o: Boolean
 ) -> tuple[Float32, Float32]:
     """One step of the online softmax. Returns the row's new maximum and sum."""
     peak = row_peak(scores)
+    peak = cute.arch.fmax(peak, from_other_half(peak, shared.sMailbox), nan=True)
     logit = logit_of(peak, scale)
     new_max = Float32(cutlass.select_(logit - row_max <= RESCALE_THRESHOLD, row_max, logit))
     factor = exp2(row_max - new_max)
     if has_o:
         send_factor(shared, use - 1, factor)
-    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, *exponent_terms(peak, scale, new_max))
+    return new_max, row_sum * factor + write_p(shared, use, scores, *exponent_terms(peak, scale, new_max))
 
 
 def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
     shared.factor.wait_empty(use)
-    shared.sFactor[tile_row(), shared.factor.slot(use)] = factor
+    shared.sFactor[tmem_lane(), shared.factor.slot(use)] = factor
     cute.arch.mbarrier_arrive(shared.factor.full(use))
 
 
-def write_p(
-    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32
-) -> Float32:
+def write_p(shared: Shared, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32) -> Float32:
     """Hands P over part by part, and returns the row's sum. A part is summed once the MMAs no longer wait for it."""
-    tP = tmem + TMEM_P + use % S_STAGES * P_STRIDE
     total = Float32(0.0)
     for part in range(P_PARTS):
         # Waiting first also ends a basic block, which keeps ptxas from delaying the last signal behind this work.
@@ -423,18 +438,16 @@ def write_p(
         powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), factor, offset)
         weights = exp2_each(powers)
         tPrP = in_registers(weights.load(), DTYPE)
-        fence_after_wait()
-        store_columns(tPrP, tP + part * PART_KEYS // 2)
-        wait_tmem_stores()
-        fence_before_signal()
-        cute.arch.mbarrier_arrive(shared.p.full(use * P_PARTS + part))
+        store_in_row(tPrP, shared.sP[None, None, use % P_STAGES], tmem_lane() % ROWS, row_half() * PART_KEYS)
+        cute.arch.fence_view_async_shared()
+        arrive_at_leader(shared.p.full(use * P_PARTS + part))
         total += row_total(weights)
     return total
 
 
 @cute.jit
-def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
-    """A warpgroup, one thread to a row. Rescales O after a step if a maximum moved, and writes it after the last."""
+def correction(work: Work, shared: Shared, o: BlockStorer) -> None:
+    """A warpgroup, one thread to a lane of TMEM. Rescales O if a maximum moved, and writes it after the last step."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
@@ -442,19 +455,20 @@ def correction(work: Work, shared: Shared, mO: cute.Tensor) -> None:
         tile = work.tile(cursor)
         for step in cutlass.range(tile.steps, unroll=1):
             shared.factor.wait_full(use)
-            factor = shared.sFactor[tile_row(), 0]
+            factor = shared.sFactor[tmem_lane(), 0]
             cute.arch.mbarrier_arrive(shared.factor.empty(use))
             shared.o.wait_full(use)
             fence_after_wait()
             tO = tmem + TMEM_O
             if step == tile.steps - 1:
-                write_o(mO, work.place(tile, tile.first_row + tile_row()), tile.v_slice, tO, factor)
+                write_o(shared, o, tile, tile.first_row, tO, factor)
             elif cute.arch.vote_any_sync(factor != 1.0):
                 rescale_o(tO, factor)
             fence_before_signal()
-            cute.arch.mbarrier_arrive(shared.o.empty(use))
+            arrive_at_leader(shared.o.empty(use))
             use += 1
         cursor = work.order.after(cursor)
+    wait_block_stores()
 
 
 @cute.jit
@@ -466,15 +480,28 @@ def rescale_o(tO: cute.Pointer, factor: Float32) -> None:
     wait_tmem_stores()
 
 
+def column_of(tmem_column: Int32) -> tuple[Int32, Int32]:
+    """The column of O that this thread has there, and where its half of that MMA's columns ends."""
+    part, within = divide(tmem_column, O_COLUMNS // PV_MMAS)
+    start = part * PV_COLUMNS + row_half() * (PV_COLUMNS // 2)
+    return start + within, cutlass.min(start + PV_COLUMNS // 2, HEAD_DIM_V)
+
+
 @cute.jit
-def write_o(mO: cute.Tensor, place: Place, v_slice: Int32, tO: cute.Pointer, factor: Float32) -> None:
-    """Straight from registers: SMEM has no room to pass O through."""
-    gO = mO[place.batch, place.token, place.head, None]
-    for column in cutlass.range(0, O_COLUMNS, 32, unroll=1):
-        tOrO = load_columns(tO + column, 32)
-        wait_tmem_loads()
-        if place.exists:
-            store_within_row(scaled(tOrO, factor, DTYPE), gO, v_slice * O_COLUMNS + column)
+def write_o(shared: Shared, o: BlockStorer, tile: Tile, first_row: Int32, tO: cute.Pointer, factor: Float32) -> None:
+    """Each warp passes its own 32 rows through SMEM to TMA, so that no warp waits for another."""
+    warp = cute.arch.warp_idx() - CORRECTION_WARP
+    sO = shared.sO[None, None, warp]
+    for column in cutlass.range(0, O_COLUMNS, STAGING_COLUMNS, unroll=1):
+        wait_block_stores()
+        for piece in cutlass.range(0, STAGING_COLUMNS, 32, unroll=1):
+            tOrO = load_columns(tO + column + piece, 32)
+            wait_tmem_loads()
+            store_in_row(scaled(tOrO, factor, DTYPE), sO, cute.arch.lane_idx(), piece)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        block = column_of(column)[0] // STAGING_COLUMNS
+        o.store(sO, ((first_row >> 5) + (warp & 1), block, tile.head, tile.batch))
 
 
 class FmhaKernel:
@@ -494,31 +521,42 @@ class FmhaKernel:
     ) -> None:
         work = divide_work(mQ, mK, sm_count)
         outputs = Outputs(mO, mLSE)
-        q = tile_loader(mQ, 128)
-        k = tile_loader(mK, TILE_KV)
-        v = tile_loader(mV, PART_KEYS)
+        q = tile_loader(mQ, ROWS)
+        k = tile_loader(mK, K_SLOT_KEYS)
+        v = tile_loader(mV, V_SLOT_KEYS)
+        o = block_storer(mO, STAGING_COLUMNS)
         scale = split_scale(Float32(scale))
-        self.kernel(work, q, k, v, outputs, scale).launch(
-            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
+        self.kernel(work, q, k, v, outputs, o, scale).launch(
+            grid=work.order.workers * CLUSTER,
+            cluster=(CLUSTER, 1, 1),
+            block=THREADS,
+            smem=SMEM_BYTES,
+            stream=stream,
+            min_blocks_per_mp=1,
         )
 
     @cute.kernel
-    def kernel(self, work: Work, q: TileLoader, k: TileLoader, v: TileLoader, outputs: Outputs, scale: Scale) -> None:
+    def kernel(
+        self, work: Work, q: TileLoader, k: TileLoader, v: TileLoader, outputs: Outputs, o: BlockStorer, scale: Scale
+    ) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
+            loads = CLUSTER - pair_rank()  # the leader waits for those of both CTAs
             with cute.arch.elect_one():
-                shared.q.init(full_arrivals=1, empty_arrivals=1)
-                shared.kv.init(full_arrivals=1, empty_arrivals=1)
-                shared.s.init(full_arrivals=1, empty_arrivals=1)
-                shared.p.init(full_arrivals=128, empty_arrivals=1)
+                shared.q.init(full_arrivals=loads, empty_arrivals=1)
+                shared.kv.init(full_arrivals=loads, empty_arrivals=1)
+                shared.s.init(full_arrivals=1, empty_arrivals=256)
+                shared.p.init(full_arrivals=256, empty_arrivals=1)
                 shared.factor.init(full_arrivals=128, empty_arrivals=128)
-                shared.o.init(full_arrivals=1, empty_arrivals=128)
+                shared.o.init(full_arrivals=1, empty_arrivals=256)
                 cute.arch.mbarrier_init_fence()
-        elif warp_index == MMA_WARP:
-            cute.arch.alloc_tmem(TMEM_COLUMNS, tmem_address())
-            cute.arch.relinquish_tmem_alloc_permit()
+        sync_pair()
+        if warp_index == MMA_WARP:
+            cute.arch.alloc_tmem(TMEM_COLUMNS, tmem_address(), is_two_cta=True)
+            cute.arch.relinquish_tmem_alloc_permit(is_two_cta=True)
         cute.arch.sync_threads()
 
         if warp_index < CORRECTION_WARP:
@@ -526,13 +564,20 @@ class FmhaKernel:
             softmax(work, shared, outputs, scale)
         elif warp_index < MMA_WARP:
             cute.arch.setmaxregister_decrease(CORRECTION_REGISTERS)
-            correction(work, shared, outputs.mO)
+            correction(work, shared, o)
         else:
             cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
-            if warp_index == MMA_WARP:
+            if (warp_index == MMA_WARP) & (pair_rank() == 0):
                 mma(work, shared)
+            elif warp_index == MMA_WARP:
+                relay(work, shared)
             elif warp_index == LOAD_WARP:
                 load(work, shared, q, k, v)
+
+        sync_pair()  # until both are done, each CTA signals the other, and the MMAs use the TMEM of both
+        if warp_index == MMA_WARP:
+            fence_after_wait()
+            cute.arch.dealloc_tmem(tmem_start(), TMEM_COLUMNS, is_two_cta=True)
 
 
 # Helpers, copied from fmhagen's codegen/device/.
@@ -586,6 +631,17 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def divide(index: Int32, size: Int32) -> tuple[Int32, Int32]:
+    """divmod, of numbers that are not negative."""
+    quotient = Int32(Uint32(index) // Uint32(size))
+    return quotient, index - quotient * size
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
 
 
 class Box(NamedTuple):
@@ -704,12 +760,6 @@ class Place(NamedTuple):
     head: Int32
 
 
-def aligned_piece(row: cute.Tensor, start: Int32, length: int) -> cute.Tensor:
-    """`length` elements that move as one vector."""
-    address, align = (row.iterator + start).toint(), length * row.element_type.width // 8
-    return cute.make_tensor(cute.make_ptr(row.element_type, address, row.memspace, assumed_align=align), length)
-
-
 def to_output(values: cute.TensorSSA, dtype: type) -> cute.TensorSSA:
     return values.to(dtype)
 
@@ -779,10 +829,6 @@ def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes
     return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
 
 
-def transposed(tiles: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
-
-
 def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     """(batch, seq, head, dim) as (seq, dim, head, batch)."""
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
@@ -818,13 +864,88 @@ class CausalMask(NamedTuple):
         scores.keep_before(self.keys_end(row) - first_key)
 
 
+def row_half() -> Int32:
+    return cute.arch.make_warp_uniform(tmem_lane() >> 6)
+
+
+def from_other_half(value: Float32, mailbox: cute.Tensor) -> Float32:
+    """What the row's other thread gave. Only their two warps wait for each other."""
+    barrier = 1 + (tmem_lane() >> 5 & 1)
+    mailbox[tmem_lane()] = value
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=64)
+    other = mailbox[tmem_lane() ^ 64]
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=64)
+    return other
+
+
+def row_piece(tile: cute.Tensor, row: Int32, column: Int32) -> cute.Tensor:
+    """The 8 values of an SMEM tile from a column that is a multiple of 8."""
+    offset = (column >> 6) * (64 * cute.size(tile, mode=[0])) + 64 * row + (column & 63)
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(offset), 8), 8)
+
+
+def store_in_row(values: cute.Tensor, tile: cute.Tensor, row: Int32, first: Int32) -> None:
+    """Into an SMEM tile, from column `first` on."""
+    for i in range(0, cute.size(values), 8):
+        cute.autovec_copy(cute.make_tensor(values.iterator + i, 8), row_piece(tile, row, first + i))
+
+
+class BlockStorer(NamedTuple):
+    """Stores a warp's 32 rows from SMEM. What lies past the tensor's last row or column is dropped."""
+
+    atom: cute.CopyAtom
+    tensor: cute.Tensor
+
+    def store(self, block: cute.Tensor, at: tuple[Int32, ...]) -> None:
+        """Starts the store to (row, column, head, batch), its row and column counted in blocks."""
+        gmem = cute.local_tile(self.tensor[None, None, at[2], at[3]], cute.product_each(block.shape), at[:2])
+        modes = cute.group_modes(block, 0, 2), cute.group_modes(gmem, 0, 2)
+        smem, gmem = cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *modes)
+        with cute.arch.elect_one():
+            cute.copy(self.atom, smem, gmem)
+            cute.arch.cp_async_bulk_commit_group()
+
+
+def block_storer(tensor: cute.Tensor, columns: int) -> BlockStorer:
+    operation, block = cpasync.CopyBulkTensorTileS2GOp(), tile_layout(32, columns)
+    return BlockStorer(*cpasync.make_tiled_tma_atom(operation, rows_first(tensor), block, (32, columns)))
+
+
+def wait_block_stores() -> None:
+    """Until this warp's stores have read their SMEM."""
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    cute.arch.sync_warp()
+
+
+def pair_rank() -> Int32:
+    return cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster())
+
+
+def sync_pair() -> None:
+    cute.arch.cluster_arrive()
+    cute.arch.cluster_wait()
+
+
+def commit_to_pair(barrier: cute.Pointer, ranks: int = 0b11) -> None:
+    """One arrival in each CTA that has a bit in `ranks`, once every MMA issued so far has finished."""
+    with cute.arch.elect_one():
+        tcgen05.commit(barrier, cutlass.Int16(ranks), tcgen05.CtaGroup.TWO)
+
+
+def arrive_at_leader(barrier: cute.Pointer) -> None:
+    cute.arch.mbarrier_arrive(barrier, 0)
+
+
 @cute.jit
-def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> None:
-    """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as the row goes."""
-    length = 128 // values.element_type.width
-    for i in cutlass.range_constexpr(cute.size(values) // length):
-        if first + i * length < cute.size(row):
-            aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
+def tell_leader(channel: Channel, first: Uint32, end: Uint32, gathered: cutlass.Constexpr[bool] = False) -> Uint32:
+    """That this CTA's share of each use has come, by TMA or, if it may be `gathered`, by cp.async. Returns `end`."""
+    for use in cutlass.range(Int32(first), Int32(end), unroll=1):
+        channel.wait_full(use)
+        if cutlass.const_expr(gathered):
+            cute.arch.fence_view_async_shared()
+        with cute.arch.elect_one():
+            arrive_at_leader(channel.full(use))
+    return Uint32(end)
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -885,50 +1006,6 @@ def exp2_each(powers: cute.TensorSSA) -> cute.Tensor:
     return in_registers(cute.math.exp2(powers, fastmath=True), Float32)
 
 
-def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
-    shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    return cute.make_tiled_mma(operation)
-
-
-def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
-    return cute.make_tensor(start, mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2])).layout)
-
-
-def a_in_tmem(mma: cute.TiledMma, start: cute.Pointer, depth: int) -> cute.Tensor:
-    layout = mma.make_fragment_A(mma.partition_shape_A((128, depth))).layout
-    return cute.make_tensor(cute.recast_ptr(start, dtype=mma.op.a_dtype), layout)
-
-
-def a_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))[None, None, None, slot]
-
-
-def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))[None, None, None, slot]
-
-
-@cute.jit
-def issue_gemm(
-    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
-) -> None:
-    """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
-
-    B may hold just that part. Unrolled further, the loop would need more descriptors than there are uniform registers.
-    """
-    for i in cutlass.range(depth // 16, unroll=4):
-        k = Uint32(start) // 16 + Uint32(i)
-        atom = cute.make_mma_atom(mma.op)
-        atom.set(tcgen05.Field.ACCUMULATE, add | (k > 0))
-        cute.gemm(atom, c, a[None, None, k], b[None, None, k % cute.size(b, mode=[2])], c)
-
-
-def commit(barrier: cute.Pointer) -> None:
-    """One arrival, once every MMA issued so far has finished."""
-    with cute.arch.elect_one():
-        tcgen05.commit(barrier)
-
-
 def fence_after_wait() -> None:
     """Keeps the MMAs and TMEM accesses that follow from running ahead of the barrier waits before them."""
     tcgen05_fence("after_thread_sync")
@@ -947,7 +1024,7 @@ def wait_tmem_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 
 
-def tile_row() -> Int32:
+def tmem_lane() -> Int32:
     return cute.arch.thread_idx()[0] & 127
 
 
@@ -955,27 +1032,110 @@ def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
     return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
 
 
-def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
-    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
-    columns = tcgen05.Repetition(min(tile.shape[1], 32))
-    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
+def lane_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
+    """Between a tile's lanes and a warpgroup's threads, in one instruction."""
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(tcgen05.Repetition(tile.shape[1])), Float32), tile)
+
+
+def column_runs(columns: int) -> list[tuple[int, int]]:
+    """Where each instruction starts, and how many columns it moves: 32, or at the end a smaller power of two."""
+    ends = [(columns & -2 * count, count) for count in (16, 8, 4) if columns & count]
+    return [(first, 32) for first in range(0, columns - 31, 32)] + ends
 
 
 def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
-    """Starts to load this thread's row into registers."""
-    tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
-    copy = row_copy(tcgen05.Ld32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
-    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
-        cute.copy(copy, source[None, 0, i], target[None, 0, i])
+    """Starts to load this thread's lane into registers."""
+    values = cute.make_rmem_tensor(columns, Float32)
+    for first, count in column_runs(columns):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.Ld32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        target = cute.make_tensor(values.iterator + first, thread.partition_D(tile).shape)
+        cute.copy(copy, thread.partition_S(tile)[None, 0, 0], target[None, 0, 0])
     return values
 
 
 def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
-    """Starts to store this thread's row. 16-bit values go two to a column."""
+    """Starts to store this thread's lane. 16-bit values go two to a column."""
     words = cute.recast_tensor(values, Float32)
-    tile = tmem_columns(start, cute.size(words))
-    copy = row_copy(tcgen05.St32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
+    for first, count in column_runs(cute.size(words)):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.St32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        source = cute.make_tensor(words.iterator + first, thread.partition_S(tile).shape)
+        cute.copy(copy, source[None, 0, 0], thread.partition_D(tile)[None, 0, 0])
+
+
+def tmem_address() -> cute.Pointer:
+    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
+
+
+def tmem_start() -> cute.Pointer:
+    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
+    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
+
+
+class Umma(NamedTuple):
+    """`rows` are each CTA's. With 64, the second half of the `columns` lies beside the first, in lanes 64 and up.
+
+    In a pair each CTA holds its own rows of A, and half of B's columns.
+    """
+
+    rows: int
+    columns: int
+    ctas: int = 1
+
+
+class Operand(NamedTuple):
+    """A matrix descriptor or an address in TMEM, and how far it moves for 16 and for 64 of the inner dimension."""
+
+    start: Int64 | Int32
+    step: int
+    block: int
+    is_transposed: bool = False
+
+
+def matrix_descriptor(tile: cute.Tensor, block_bytes: int) -> Int64:
+    swizzle = primitives.Tcgen05SmemSwizzle.SWIZZLE_128B
+    return Int64(primitives.Tcgen05SmemDesc.build(Int32(tile.iterator.toint()), block_bytes, 1024, layout=swizzle))
+
+
+def across(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its columns (K-major)."""
+    return Operand(matrix_descriptor(tile, 16), 2, 8 * cute.size(tile, mode=[0]))
+
+
+def down(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its rows (MN-major)."""
+    return Operand(matrix_descriptor(tile, 128 * cute.size(tile, mode=[0])), 128, 512, is_transposed=True)
+
+
+def further(operand: Operand, depth: Int32) -> Operand:
+    """From a multiple of 16 of the inner dimension on. `across` a tile, it must be one of 64."""
+    return operand._replace(start=operand.start + depth // 16 * (operand.block // 4))
+
+
+@cute.jit
+def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
+    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    for done in cutlass.range(0, depth - 63, 64, unroll=1):
+        issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
+    if cutlass.const_expr(depth % 64):
+        issue_mmas(umma, c, further(a, depth & -64), further(b, depth & -64), depth % 64 // 16, add | (depth > 64))
+
+
+def issue_mmas(umma: Umma, c: cute.Pointer, a: Operand, b: Operand, count: int, add: Boolean) -> None:
+    """One CTA has 64 rows at the full rate only in the weight-stationary form."""
+    types = {"a_dtype": DTYPE, "b_dtype": DTYPE, "c_dtype": Float32}
+    sides = {"a_major": int(a.is_transposed), "b_major": int(b.is_transposed)}
+    shape = primitives.Tcgen05InstrDesc.build(m_dim=umma.rows * umma.ctas, n_dim=umma.columns, **types, **sides)
+    kind, target = primitives.Tcgen05MMAKind.F16, primitives.make_tmem_ptr(Int32(c.toint()), Float32)
+    with cute.arch.elect_one():
+        for i in range(count):
+            left = a.start + i * a.step
+            left = primitives.make_tmem_ptr(left, Int32) if isinstance(left, Int32) else left
+            operands = target, left, b.start + i * b.step, shape, True if i else add
+            if umma.rows * umma.ctas == 64:
+                primitives.tcgen05_mma_ws(kind, *operands)
+            else:
+                primitives.tcgen05_mma(kind, primitives.CTAGroup(f"cta_{umma.ctas}"), *operands)

@@ -3,13 +3,13 @@
 """Attention decode for sm_100a: bf16, head_dim 128, causal (bottom_right), a paged cache.
 
 Choices
-    tile            128 queries x 128 keys
-    operands        Q from SMEM, P from TMEM
+    tile            64 queries x 128 keys
+    operands        Q from SMEM, P from SMEM
     rescale         when scores outgrow the row's maximum by 2^32
     exp2            12.5% by polynomial
 
 Warps
-    0-3     softmax         216 registers   turns S into P, one thread to a row
+    0-3     softmax         216 registers   turns S into P, two threads to a row
     4-7     correction      128 registers   rescales O, and writes it out
     8       mma             160 registers   issues Q K' and P V; owns TMEM
     9       load            160 registers   loads Q, K and V by TMA
@@ -19,26 +19,27 @@ Channels
     q       load -> mma             1 slot
     kv      load -> mma             6 slots
     s       mma -> softmax          2 slots
-    p       softmax -> mma          2 slots
+    p       softmax -> mma          1 slot
     factor  softmax -> correction   1 slot
     o       mma -> correction       1 slot
 
-TMEM columns: 448 used, 512 allocated
-    s       [0, 256)        2 x 128
-    p       [256, 320)      64
-    o       [320, 448)      128
+TMEM columns: 192 used, 256 allocated
+    s       [0, 128)        2 x 64
+    o       [128, 192)      64
 
-SMEM bytes: 230400 used of 232448
+SMEM bytes: 231424 used of 232448
     factors                 [0, 512)                512
-    q_barriers              [512, 528)              16
-    s_barriers              [528, 560)              32
-    p_barriers              [560, 592)              32
-    factor_barriers         [592, 608)              16
-    o_barriers              [608, 624)              16
-    kv_barriers             [624, 720)              96
-    tmem_address            [720, 724)              4
-    q                       [1024, 33792)           32768
-    kv                      [33792, 230400)         6 x 32768
+    mailbox                 [512, 1024)             512
+    q_barriers              [1024, 1040)            16
+    s_barriers              [1040, 1072)            32
+    p_barriers              [1072, 1088)            16
+    factor_barriers         [1088, 1104)            16
+    o_barriers              [1104, 1120)            16
+    kv_barriers             [1120, 1216)            96
+    tmem_address            [1216, 1220)            4
+    q                       [2048, 18432)           16384
+    p                       [18432, 34816)          16384
+    kv                      [34816, 231424)         6 x 32768
 """
 
 from __future__ import annotations
@@ -48,14 +49,15 @@ from typing import Any, NamedTuple
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, Uint64
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, Uint64
+from cutlass.cute.nvgpu import cpasync, tcgen05
+from cutlass.experimental import primitives
 from cutlass.experimental.primitives import tcgen05_fence
 
 DTYPE = cutlass.BFloat16
 HEAD_DIM_QK = 128
 HEAD_DIM_V = 128
-TILE_Q = 128
+TILE_Q = 64
 TILE_KV = 128
 WINDOW_RIGHT = 0  # keys that a row sees after its diagonal
 PAGE_ROWS = 16  # of one copy from the cache; a page is any multiple
@@ -83,6 +85,8 @@ INTERFACE = {  # fmhagen's runtime reads this without importing the module
 }
 INTERFACE["tensors"] = tuple(INTERFACE["arguments"])
 
+ROWS = 64  # that a CTA has of one MMA
+THREAD_KEYS = 64  # two threads share a row of S, and one of O
 THREADS = 384
 SOFTMAX_WARP = 0
 CORRECTION_WARP = 4
@@ -93,38 +97,47 @@ CORRECTION_REGISTERS = 128
 OTHER_REGISTERS = 160
 POLYNOMIAL_PAIRS = 2  # of every 16 pairs of exponentials
 
-# Tiles are padded to whole blocks of 64 columns.
+# Tiles in SMEM are padded to whole blocks of 64 columns, and the products only as far as an MMA needs.
 PADDED_QK = 128
-DEPTH_QK = 128  # what Q K' covers, in whole steps of 16
-O_COLUMNS = 128
+DEPTH_QK = 128
+PV_COLUMNS = 128  # of one MMA
 
-# P is handed over in parts, so that P V can start before the last exponential.
-PART_KEYS = 64
-P_PARTS = 2
+# P is handed over in parts.
+PART_KEYS = 64  # of a thread
+P_PARTS = 1
+
+# What a slot of the ring holds.
+K_SLOT_KEYS = 128
+K_SLOT_COLUMNS = 128
+V_SLOT_KEYS = 128
+V_SLOT_COLUMNS = 128
 
 # TMEM, in columns.
-TMEM_COLUMNS = 512
+TMEM_COLUMNS = 256
 TMEM_S = 0
-TMEM_P = 256
-TMEM_O = 320
+TMEM_O = 128
+S_STRIDE = 64
+O_COLUMNS = 64
 S_STAGES = 2
 P_STAGES = 1
-P_STRIDE = 64
 
 # SMEM, in bytes.
 KV_STAGES = 6
 SMEM_FACTORS = 0
-SMEM_Q_BARRIERS = 512
-SMEM_S_BARRIERS = 528
-SMEM_P_BARRIERS = 560
-SMEM_FACTOR_BARRIERS = 592
-SMEM_O_BARRIERS = 608
-SMEM_KV_BARRIERS = 624
-SMEM_TMEM_ADDRESS = 720
-SMEM_Q = 1024
-SMEM_KV = 33792
-SMEM_BYTES = 230400
-Q_SLOT_BYTES = 32768
+SMEM_MAILBOX = 512
+SMEM_Q_BARRIERS = 1024
+SMEM_S_BARRIERS = 1040
+SMEM_P_BARRIERS = 1072
+SMEM_FACTOR_BARRIERS = 1088
+SMEM_O_BARRIERS = 1104
+SMEM_KV_BARRIERS = 1120
+SMEM_TMEM_ADDRESS = 1216
+SMEM_Q = 2048
+SMEM_P = 18432
+SMEM_KV = 34816
+SMEM_BYTES = 231424
+Q_SLOT_BYTES = 16384
+P_SLOT_BYTES = 16384
 KV_SLOT_BYTES = 32768
 
 
@@ -266,6 +279,7 @@ def combine(splits: Splits, results: Results) -> None:
     batches, tokens, heads, _ = results.mO.shape
     head, token, batch = cute.idx2crd(cute.arch.block_idx()[0], (heads, tokens, batches))
     place, column = Place(Boolean(True), batch, token, head), 4 * cute.arch.thread_idx()[0]
+    cute.arch.griddepcontrol_launch_dependents()  # the next call gets ready meanwhile
     cute.arch.griddepcontrol_wait()  # this kernel may start before the splits are done
     out, row_max, row_sum = merge_splits(*splits, place, batches, column)
     out *= results.finish(place, row_max, row_sum, writes=column == 0)
@@ -273,7 +287,7 @@ def combine(splits: Splits, results: Results) -> None:
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every 128 x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
 
     q: Channel
     kv: Channel
@@ -284,7 +298,9 @@ class Shared(NamedTuple):
     sQ: cute.Tensor
     sK: cute.Tensor
     sV: cute.Tensor
+    sP: cute.Tensor
     sFactor: cute.Tensor
+    sMailbox: cute.Tensor  # between the two threads of a row
 
 
 def shared_storage() -> Shared:
@@ -295,20 +311,13 @@ def shared_storage() -> Shared:
         p=channel_at(SMEM_P_BARRIERS, P_STAGES * P_PARTS),
         factor=channel_at(SMEM_FACTOR_BARRIERS, 1),
         o=channel_at(SMEM_O_BARRIERS, 1),
-        sQ=smem_tiles(DTYPE, SMEM_Q, (128, PADDED_QK, 1), Q_SLOT_BYTES),
-        sK=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, PADDED_QK, KV_STAGES), KV_SLOT_BYTES),
-        sV=smem_tiles(DTYPE, SMEM_KV, (TILE_KV, O_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
-        sFactor=cute.make_tensor(cute.recast_ptr(smem_at(SMEM_FACTORS), dtype=Float32), (128, 1)),
+        sQ=smem_tiles(DTYPE, SMEM_Q, (ROWS, PADDED_QK, 1), Q_SLOT_BYTES),
+        sK=smem_tiles(DTYPE, SMEM_KV, (K_SLOT_KEYS, K_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sV=smem_tiles(DTYPE, SMEM_KV, (V_SLOT_KEYS, V_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sP=smem_tiles(DTYPE, SMEM_P, (ROWS, TILE_KV, P_STAGES), P_SLOT_BYTES),
+        sFactor=smem_words(Float32, SMEM_FACTORS, 128, 1),
+        sMailbox=smem_words(Float32, SMEM_MAILBOX, 128, 1),
     )
-
-
-def tmem_address() -> cute.Pointer:
-    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
-
-
-def tmem_start() -> cute.Pointer:
-    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
-    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
 
 
 @cute.jit
@@ -342,12 +351,12 @@ def mma(work: Work, shared: Shared) -> None:
     adds = Boolean(False)  # whether the P V that is owed adds to O, or starts it
     cursor = work.start()
     while work.order.has(cursor):
-        steps = work.tile(cursor).steps
-        for step in cutlass.range(steps, unroll=1):
+        tile = work.tile(cursor)
+        for step in cutlass.range(tile.steps, unroll=1):
             if step == 0:
                 shared.q.wait_full(q_use)
             issue_qk(shared, tmem, use, kv_use)
-            if step == steps - 1:
+            if step == tile.steps - 1:
                 commit(shared.q.empty(q_use))
             if use >= 1:
                 issue_pv(shared, tmem, use - 1, kv_use + 1, adds)
@@ -367,51 +376,39 @@ def mma(work: Work, shared: Shared) -> None:
 
 @cute.jit
 def issue_qk(shared: Shared, tmem: cute.Pointer, use: Uint32, k_use: Uint32) -> None:
-    qk = qk_mma()
-    tS = c_in_tmem(qk, tmem + TMEM_S + shared.s.slot(use) * TILE_KV)
-    tQ = a_descriptors(qk, shared.sQ, 0)
+    qk, tS = Umma(ROWS, TILE_KV), tmem + TMEM_S + shared.s.slot(use) * S_STRIDE
+    tQ = across(shared.sQ[None, None, 0])
     shared.s.wait_empty(use)
     shared.kv.wait_full(k_use)
     fence_after_wait()
-    issue_gemm(qk, tS, tQ, b_descriptors(qk, shared.sK, shared.kv.slot(k_use)), 0, DEPTH_QK, add=False)
+    issue_gemm(qk, tS, tQ, across(shared.sK[None, None, shared.kv.slot(k_use)]), DEPTH_QK, add=False)
     commit(shared.s.full(use))
     commit(shared.kv.empty(k_use))
 
 
 @cute.jit
 def issue_pv(shared: Shared, tmem: cute.Pointer, use: Uint32, v_use: Uint32, adds: Boolean) -> None:
-    pv = pv_mma()
-    tO = c_in_tmem(pv, tmem + TMEM_O)
-    tP = a_in_tmem(pv, tmem + TMEM_P + use % P_STAGES * P_STRIDE, TILE_KV)
-    tV = b_descriptors(pv, transposed(shared.sV), shared.kv.slot(v_use))
+    pv, tO = Umma(ROWS, PV_COLUMNS), tmem + TMEM_O
+    tP = across(shared.sP[None, None, use % P_STAGES])
     shared.kv.wait_full(v_use)
     shared.o.wait_empty(use)
-    for part in cutlass.range_constexpr(P_PARTS):
-        shared.p.wait_full(use * P_PARTS + part)
-        fence_after_wait()
-        issue_gemm(pv, tO, tP, tV, part * PART_KEYS, PART_KEYS, adds)
-        commit(shared.p.empty(use * P_PARTS + part))
+    shared.p.wait_full(use)
+    fence_after_wait()
+    issue_gemm(pv, tO, tP, down(shared.sV[None, None, shared.kv.slot(v_use)]), TILE_KV, adds)
+    commit(shared.p.empty(use))
     commit(shared.kv.empty(v_use))
     commit(shared.o.full(use))
 
 
-def qk_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, TILE_KV, tcgen05.OperandSource.SMEM, OperandMajorMode.K)
-
-
-def pv_mma() -> cute.TiledMma:
-    return make_umma(DTYPE, O_COLUMNS, tcgen05.OperandSource.TMEM, OperandMajorMode.MN)
-
-
 @cute.jit
 def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
-    """A warpgroup, one thread to a row. Turns S into P, and tells the correction warps how O must follow."""
+    """A warpgroup, two threads to a row. Turns S into P, and tells the correction warps how O must follow."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
     while work.order.has(cursor):
         tile = work.tile(cursor)
-        row = tile.first_row + tile_row()
+        row = tile.first_row + tmem_lane() % ROWS
         row_max, row_sum = Float32(NO_MAXIMUM), Float32(0.0)
 
         # Only the first step, and those at an edge, pay for a mask.
@@ -419,15 +416,16 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
         inner_start = choose(scale.is_early, tile.steps, inner_start)  # an early scale sends all steps that way
         for step in cutlass.range(inner_start, unroll=1):
             scores = scaled(read_s(shared, tmem, use), scale.early)
-            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step))
-            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
+            tile.seq.mask().apply(ThreadRow(scores), row, tile.first_key(step) + row_half() * THREAD_KEYS)
+            row_max, row_sum = absorb(shared, use, scores, scale.late, row_max, row_sum, has_o=step > 0)
             use += 1
         for _ in cutlass.range(inner_start, tile.steps, unroll=1):
             scores = read_s(shared, tmem, use)
-            row_max, row_sum = absorb(shared, tmem, use, scores, scale.late, row_max, row_sum, has_o=True)
+            row_max, row_sum = absorb(shared, use, scores, scale.late, row_max, row_sum, has_o=True)
             use += 1
 
-        factor = outputs.finish(work.place(tile, row), row_max, row_sum, writes=True)
+        row_sum += from_other_half(row_sum, shared.sMailbox)
+        factor = outputs.finish(work.place(tile, row), row_max, row_sum, writes=row_half() == 0)
         send_factor(shared, use - 1, factor)
         cursor = work.order.after(cursor)
 
@@ -435,7 +433,7 @@ def softmax(work: Work, shared: Shared, outputs: Outputs, scale: Scale) -> None:
 def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
     shared.s.wait_full(use)
     fence_after_wait()
-    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * TILE_KV, TILE_KV)
+    tSrS = load_columns(tmem + TMEM_S + shared.s.slot(use) * S_STRIDE, THREAD_KEYS)
     wait_tmem_loads()
     fence_before_signal()
     cute.arch.mbarrier_arrive(shared.s.empty(use))
@@ -444,36 +442,27 @@ def read_s(shared: Shared, tmem: cute.Pointer, use: Uint32) -> cute.Tensor:
 
 @cute.jit
 def absorb(
-    shared: Shared,
-    tmem: cute.Pointer,
-    use: Uint32,
-    scores: cute.Tensor,
-    scale: Float32,
-    row_max: Float32,
-    row_sum: Float32,
-    has_o: Boolean,
+    shared: Shared, use: Uint32, scores: cute.Tensor, scale: Float32, row_max: Float32, row_sum: Float32, has_o: Boolean
 ) -> tuple[Float32, Float32]:
     """One step of the online softmax. Returns the row's new maximum and sum."""
     peak = row_peak(scores)
+    peak = cute.arch.fmax(peak, from_other_half(peak, shared.sMailbox), nan=True)
     logit = logit_of(peak, scale)
     new_max = Float32(cutlass.select_(logit - row_max <= RESCALE_THRESHOLD, row_max, logit))
     factor = exp2(row_max - new_max)
     if has_o:
         send_factor(shared, use - 1, factor)
-    return new_max, row_sum * factor + write_p(shared, tmem, use, scores, *exponent_terms(peak, scale, new_max))
+    return new_max, row_sum * factor + write_p(shared, use, scores, *exponent_terms(peak, scale, new_max))
 
 
 def send_factor(shared: Shared, use: Uint32, factor: Float32) -> None:
     shared.factor.wait_empty(use)
-    shared.sFactor[tile_row(), shared.factor.slot(use)] = factor
+    shared.sFactor[tmem_lane(), shared.factor.slot(use)] = factor
     cute.arch.mbarrier_arrive(shared.factor.full(use))
 
 
-def write_p(
-    shared: Shared, tmem: cute.Pointer, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32
-) -> Float32:
+def write_p(shared: Shared, use: Uint32, scores: cute.Tensor, factor: Float32, offset: Float32) -> Float32:
     """Hands P over part by part, and returns the row's sum. A part is summed once the MMAs no longer wait for it."""
-    tP = tmem + TMEM_P + use % P_STAGES * P_STRIDE
     total = Float32(0.0)
     for part in range(P_PARTS):
         # Waiting first also ends a basic block, which keeps ptxas from delaying the last signal behind this work.
@@ -481,10 +470,8 @@ def write_p(
         powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), factor, offset)
         weights = exp2_mixed(powers, POLYNOMIAL_PAIRS)
         tPrP = in_registers(weights.load(), DTYPE)
-        fence_after_wait()
-        store_columns(tPrP, tP + part * PART_KEYS // 2)
-        wait_tmem_stores()
-        fence_before_signal()
+        store_in_row(tPrP, shared.sP[None, None, use % P_STAGES], tmem_lane() % ROWS, row_half() * PART_KEYS)
+        cute.arch.fence_view_async_shared()
         cute.arch.mbarrier_arrive(shared.p.full(use * P_PARTS + part))
         total += row_total(weights)
     return total
@@ -492,7 +479,7 @@ def write_p(
 
 @cute.jit
 def correction(work: Work, shared: Shared, outputs: Outputs) -> None:
-    """A warpgroup, one thread to a row. Rescales O after a step if a maximum moved, and writes it after the last."""
+    """A warpgroup, one thread to a lane of TMEM. Rescales O if a maximum moved, and writes it after the last step."""
     tmem = tmem_start()
     use = Uint32(0)
     cursor = work.start()
@@ -500,13 +487,13 @@ def correction(work: Work, shared: Shared, outputs: Outputs) -> None:
         tile = work.tile(cursor)
         for step in cutlass.range(tile.steps, unroll=1):
             shared.factor.wait_full(use)
-            factor = shared.sFactor[tile_row(), 0]
+            factor = shared.sFactor[tmem_lane(), 0]
             cute.arch.mbarrier_arrive(shared.factor.empty(use))
             shared.o.wait_full(use)
             fence_after_wait()
             tO = tmem + TMEM_O
             if step == tile.steps - 1:
-                place = work.place(tile, tile.first_row + tile_row())
+                place = work.place(tile, tile.first_row + tmem_lane() % ROWS)
                 if outputs.is_split:
                     write_o(outputs.splits.mO, place, tO, factor)
                 else:
@@ -528,15 +515,23 @@ def rescale_o(tO: cute.Pointer, factor: Float32) -> None:
     wait_tmem_stores()
 
 
+def column_of(tmem_column: Int32) -> tuple[Int32, Int32]:
+    """The column of O that this thread has there, and where its half of that MMA's columns ends."""
+    start = row_half() * (PV_COLUMNS // 2)
+    return start + tmem_column, cutlass.min(start + PV_COLUMNS // 2, HEAD_DIM_V)
+
+
 @cute.jit
 def write_o(mO: cute.Tensor, place: Place, tO: cute.Pointer, factor: Float32) -> None:
     """Straight from registers."""
     gO = mO[place.batch, place.token, place.head, None]
-    for column in cutlass.range(0, HEAD_DIM_V, 32, unroll=1):
+    for column in cutlass.range(0, O_COLUMNS, 32, unroll=1):
         tOrO = load_columns(tO + column, 32)
         wait_tmem_loads()
+        first, end = column_of(column)
         if place.exists:
-            store_within_row(scaled(tOrO, factor, mO.element_type), gO, column)
+            values = scaled(tOrO, factor, mO.element_type)
+            store_within_row(values, gO, first, end)
 
 
 class FmhaKernel:
@@ -565,7 +560,7 @@ class FmhaKernel:
         v = page_loader(mV, PAGE_ROWS, mPageTable)
         scale = split_scale(Float32(scale))
         self.kernel(work, q, k, v, outputs, scale).launch(
-            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1
+            grid=work.order.workers, block=THREADS, smem=SMEM_BYTES, stream=stream, min_blocks_per_mp=1, use_pdl=True
         )
         if outputs.is_split:
             rows = cute.size(mO.shape[:3])
@@ -575,8 +570,9 @@ class FmhaKernel:
     def kernel(self, work: Work, q: GroupLoader, k: PageLoader, v: PageLoader, outputs: Outputs, scale: Scale) -> None:
         shared, warp_index = shared_storage(), cute.arch.warp_idx()
         if warp_index == LOAD_WARP:
-            for source in (q, k, v):
-                cpasync.prefetch_descriptor(source.atom)
+            cpasync.prefetch_descriptor(q.atom)
+            cpasync.prefetch_descriptor(k.atom)
+            cpasync.prefetch_descriptor(v.atom)
             with cute.arch.elect_one():
                 shared.q.init(full_arrivals=1, empty_arrivals=1)
                 shared.kv.init(full_arrivals=1, empty_arrivals=1)
@@ -585,10 +581,12 @@ class FmhaKernel:
                 shared.factor.init(full_arrivals=128, empty_arrivals=128)
                 shared.o.init(full_arrivals=1, empty_arrivals=128)
                 cute.arch.mbarrier_init_fence()
-        elif warp_index == MMA_WARP:
+        if warp_index == MMA_WARP:
             cute.arch.alloc_tmem(TMEM_COLUMNS, tmem_address())
             cute.arch.relinquish_tmem_alloc_permit()
         cute.arch.sync_threads()
+        cute.arch.griddepcontrol_wait()  # up to here, the stream's previous kernel may still be running
+        cute.arch.griddepcontrol_launch_dependents()  # the next kernel gets ready meanwhile
 
         if warp_index < CORRECTION_WARP:
             cute.arch.setmaxregister_increase(SOFTMAX_REGISTERS)
@@ -655,6 +653,11 @@ def keep_elements(scores: cute.Tensor, start: Int32, end: Int32) -> None:
         visible = bits_below(end - first) & ~bits_below(start - first)
         for i in range(first, min(first + 32, cute.size(scores))):
             scores[i] = Float32(cutlass.select_((visible & (1 << i % 32)) != 0, scores[i], -Float32.inf))
+
+
+def smem_words(dtype: type, offset: int, words: int, slots: int) -> cute.Tensor:
+    """A ring of small arrays, as (word, slot)."""
+    return cute.make_tensor(cute.recast_ptr(smem_at(offset), dtype=dtype), cute.make_layout((words, slots)))
 
 
 class Box(NamedTuple):
@@ -985,10 +988,6 @@ def smem_tiles(dtype: type, offset: int, shape: tuple[int, int, int], slot_bytes
     return cute.make_tensor(cute.recast_ptr(smem_at(offset), tile.inner, dtype), ring)
 
 
-def transposed(tiles: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tiles.iterator, cute.select(tiles.layout, [1, 0, 2]))
-
-
 def rows_first(tensor: cute.Tensor) -> cute.Tensor:
     """(batch, seq, head, dim) as (seq, dim, head, batch)."""
     return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, [1, 3, 2, 0]))
@@ -1024,12 +1023,38 @@ class CausalMask(NamedTuple):
         scores.keep_before(self.keys_end(row) - first_key)
 
 
+def row_half() -> Int32:
+    return cute.arch.make_warp_uniform(tmem_lane() >> 6)
+
+
+def from_other_half(value: Float32, mailbox: cute.Tensor) -> Float32:
+    """What the row's other thread gave. Only their two warps wait for each other."""
+    barrier = 1 + (tmem_lane() >> 5 & 1)
+    mailbox[tmem_lane()] = value
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=64)
+    other = mailbox[tmem_lane() ^ 64]
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=64)
+    return other
+
+
+def row_piece(tile: cute.Tensor, row: Int32, column: Int32) -> cute.Tensor:
+    """The 8 values of an SMEM tile from a column that is a multiple of 8."""
+    offset = (column >> 6) * (64 * cute.size(tile, mode=[0])) + 64 * row + (column & 63)
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(offset), 8), 8)
+
+
+def store_in_row(values: cute.Tensor, tile: cute.Tensor, row: Int32, first: Int32) -> None:
+    """Into an SMEM tile, from column `first` on."""
+    for i in range(0, cute.size(values), 8):
+        cute.autovec_copy(cute.make_tensor(values.iterator + i, 8), row_piece(tile, row, first + i))
+
+
 @cute.jit
-def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> None:
-    """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as the row goes."""
+def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32, end: Int32) -> None:
+    """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as `end`."""
     length = 128 // values.element_type.width
     for i in cutlass.range_constexpr(cute.size(values) // length):
-        if first + i * length < cute.size(row):
+        if first + i * length < end:
             aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
 
 
@@ -1095,8 +1120,8 @@ def exp2_mixed(powers: cute.TensorSSA, polynomial_pairs: int) -> cute.Tensor:
     """Of every 16 pairs, some go to the FMA units, which would otherwise wait for the exp2 unit."""
     x, results = in_registers(powers, Float32), exp2_each(powers)
     for first in range(0, cute.size(x), 32):
-        share = span(x, first, 2 * polynomial_pairs).load()
-        span(results, first, 2 * polynomial_pairs).store(exp2_by_polynomial(share))
+        count = min(2 * polynomial_pairs, cute.size(x) - first)
+        span(results, first, count).store(exp2_by_polynomial(span(x, first, count).load()))
     return results
 
 
@@ -1110,50 +1135,6 @@ def exp2_by_polynomial(powers: cute.TensorSSA) -> cute.TensorSSA:
     for coefficient in (0.22764482, 0.69511682, 1.0):
         cubic = cute.arch.fma_packed_f32x2(cubic, fraction, cute.full_like(x, coefficient))
     return (shifted.bitcast(Int32) * 2**23 + cubic.bitcast(Int32)).bitcast(Float32)
-
-
-def make_umma(dtype: type, columns: int, a_source: tcgen05.OperandSource, b_major: OperandMajorMode) -> cute.TiledMma:
-    shape, group = (128, columns, 16), tcgen05.CtaGroup.ONE
-    operation = tcgen05.MmaF16BF16Op(dtype, Float32, shape, group, a_source, OperandMajorMode.K, b_major)
-    return cute.make_tiled_mma(operation)
-
-
-def c_in_tmem(mma: cute.TiledMma, start: cute.Pointer) -> cute.Tensor:
-    return cute.make_tensor(start, mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2])).layout)
-
-
-def a_in_tmem(mma: cute.TiledMma, start: cute.Pointer, depth: int) -> cute.Tensor:
-    layout = mma.make_fragment_A(mma.partition_shape_A((128, depth))).layout
-    return cute.make_tensor(cute.recast_ptr(start, dtype=mma.op.a_dtype), layout)
-
-
-def a_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))[None, None, None, slot]
-
-
-def b_descriptors(mma: cute.TiledMma, tiles: cute.Tensor, slot: Int32) -> cute.Tensor:
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))[None, None, None, slot]
-
-
-@cute.jit
-def issue_gemm(
-    mma: cute.TiledMma, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, start: Int32, depth: Constexpr, add: Boolean
-) -> None:
-    """Issues the part of c = a b, or c += a b, that covers `depth` from `start` along the inner dimension.
-
-    B may hold just that part. Unrolled further, the loop would need more descriptors than there are uniform registers.
-    """
-    for i in cutlass.range(depth // 16, unroll=4):
-        k = Uint32(start) // 16 + Uint32(i)
-        atom = cute.make_mma_atom(mma.op)
-        atom.set(tcgen05.Field.ACCUMULATE, add | (k > 0))
-        cute.gemm(atom, c, a[None, None, k], b[None, None, k % cute.size(b, mode=[2])], c)
-
-
-def commit(barrier: cute.Pointer) -> None:
-    """One arrival, once every MMA issued so far has finished."""
-    with cute.arch.elect_one():
-        tcgen05.commit(barrier)
 
 
 def fence_after_wait() -> None:
@@ -1174,7 +1155,7 @@ def wait_tmem_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 
 
-def tile_row() -> Int32:
+def tmem_lane() -> Int32:
     return cute.arch.thread_idx()[0] & 127
 
 
@@ -1182,27 +1163,116 @@ def tmem_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
     return cute.make_tensor(start, cute.make_layout((128, columns), stride=(1 << 16, 1)))
 
 
-def row_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
-    """Between a tile's rows and a warpgroup's threads, 32 columns to an instruction, or 16 if there are no more."""
-    columns = tcgen05.Repetition(min(tile.shape[1], 32))
-    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(columns), Float32), tile)
+def lane_copy(operation: type, tile: cute.Tensor) -> cute.TiledCopy:
+    """Between a tile's lanes and a warpgroup's threads, in one instruction."""
+    return tcgen05.make_tmem_copy(cute.make_copy_atom(operation(tcgen05.Repetition(tile.shape[1])), Float32), tile)
+
+
+def column_runs(columns: int) -> list[tuple[int, int]]:
+    """Where each instruction starts, and how many columns it moves: 32, or at the end a smaller power of two."""
+    ends = [(columns & -2 * count, count) for count in (16, 8, 4) if columns & count]
+    return [(first, 32) for first in range(0, columns - 31, 32)] + ends
 
 
 def load_columns(start: cute.Pointer, columns: int) -> cute.Tensor:
-    """Starts to load this thread's row into registers."""
-    tile, values = tmem_columns(start, columns), cute.make_rmem_tensor(columns, Float32)
-    copy = row_copy(tcgen05.Ld32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    source, target = thread.partition_S(tile), cute.make_tensor(values.iterator, thread.partition_D(tile).shape)
-    for i in range(columns // 32):  # the lints lose track of the wait if cute.copy makes this loop
-        cute.copy(copy, source[None, 0, i], target[None, 0, i])
+    """Starts to load this thread's lane into registers."""
+    values = cute.make_rmem_tensor(columns, Float32)
+    for first, count in column_runs(columns):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.Ld32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        target = cute.make_tensor(values.iterator + first, thread.partition_D(tile).shape)
+        cute.copy(copy, thread.partition_S(tile)[None, 0, 0], target[None, 0, 0])
     return values
 
 
 def store_columns(values: cute.Tensor, start: cute.Pointer) -> None:
-    """Starts to store this thread's row. 16-bit values go two to a column."""
+    """Starts to store this thread's lane. 16-bit values go two to a column."""
     words = cute.recast_tensor(values, Float32)
-    tile = tmem_columns(start, cute.size(words))
-    copy = row_copy(tcgen05.St32x32bOp, tile)
-    thread = copy.get_slice(tile_row())
-    cute.copy(copy, cute.make_tensor(words.iterator, thread.partition_S(tile).shape), thread.partition_D(tile))
+    for first, count in column_runs(cute.size(words)):
+        tile = tmem_columns(start + first, count)
+        copy = lane_copy(tcgen05.St32x32bOp, tile)
+        thread = copy.get_slice(tmem_lane())
+        source = cute.make_tensor(words.iterator + first, thread.partition_S(tile).shape)
+        cute.copy(copy, source[None, 0, 0], thread.partition_D(tile)[None, 0, 0])
+
+
+def tmem_address() -> cute.Pointer:
+    return cute.recast_ptr(smem_at(SMEM_TMEM_ADDRESS), dtype=Int32)
+
+
+def tmem_start() -> cute.Pointer:
+    """Each role reads this for itself: a value that lives across the split of the registers gets spilled."""
+    return cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address())
+
+
+class Umma(NamedTuple):
+    """`rows` are each CTA's. With 64, the second half of the `columns` lies beside the first, in lanes 64 and up.
+
+    In a pair each CTA holds its own rows of A, and half of B's columns.
+    """
+
+    rows: int
+    columns: int
+    ctas: int = 1
+
+
+class Operand(NamedTuple):
+    """A matrix descriptor or an address in TMEM, and how far it moves for 16 and for 64 of the inner dimension."""
+
+    start: Int64 | Int32
+    step: int
+    block: int
+    is_transposed: bool = False
+
+
+def matrix_descriptor(tile: cute.Tensor, block_bytes: int) -> Int64:
+    swizzle = primitives.Tcgen05SmemSwizzle.SWIZZLE_128B
+    return Int64(primitives.Tcgen05SmemDesc.build(Int32(tile.iterator.toint()), block_bytes, 1024, layout=swizzle))
+
+
+def across(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its columns (K-major)."""
+    return Operand(matrix_descriptor(tile, 16), 2, 8 * cute.size(tile, mode=[0]))
+
+
+def down(tile: cute.Tensor) -> Operand:
+    """A tile in SMEM that is summed over its rows (MN-major)."""
+    return Operand(matrix_descriptor(tile, 128 * cute.size(tile, mode=[0])), 128, 512, is_transposed=True)
+
+
+def further(operand: Operand, depth: Int32) -> Operand:
+    """From a multiple of 16 of the inner dimension on. `across` a tile, it must be one of 64."""
+    return operand._replace(start=operand.start + depth // 16 * (operand.block // 4))
+
+
+@cute.jit
+def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
+    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    for done in cutlass.range(0, depth - 63, 64, unroll=1):
+        issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
+    if cutlass.const_expr(depth % 64):
+        issue_mmas(umma, c, further(a, depth & -64), further(b, depth & -64), depth % 64 // 16, add | (depth > 64))
+
+
+def issue_mmas(umma: Umma, c: cute.Pointer, a: Operand, b: Operand, count: int, add: Boolean) -> None:
+    """One CTA has 64 rows at the full rate only in the weight-stationary form."""
+    types = {"a_dtype": DTYPE, "b_dtype": DTYPE, "c_dtype": Float32}
+    sides = {"a_major": int(a.is_transposed), "b_major": int(b.is_transposed)}
+    shape = primitives.Tcgen05InstrDesc.build(m_dim=umma.rows * umma.ctas, n_dim=umma.columns, **types, **sides)
+    kind, target = primitives.Tcgen05MMAKind.F16, primitives.make_tmem_ptr(Int32(c.toint()), Float32)
+    with cute.arch.elect_one():
+        for i in range(count):
+            left = a.start + i * a.step
+            left = primitives.make_tmem_ptr(left, Int32) if isinstance(left, Int32) else left
+            operands = target, left, b.start + i * b.step, shape, True if i else add
+            if umma.rows * umma.ctas == 64:
+                primitives.tcgen05_mma_ws(kind, *operands)
+            else:
+                primitives.tcgen05_mma(kind, primitives.CTAGroup(f"cta_{umma.ctas}"), *operands)
+
+
+def commit(barrier: cute.Pointer) -> None:
+    """One arrival, once every MMA issued so far has finished."""
+    with cute.arch.elect_one():
+        tcgen05.commit(barrier)

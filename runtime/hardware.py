@@ -8,7 +8,6 @@ class Architecture:
     capability: tuple[int, int]  # of the GPUs that run it. An `a` architecture runs on no other, earlier or later
     cards: str
     emulated_on: str | None = None
-    has_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -18,8 +17,9 @@ class Element:
 
 
 ARCHITECTURES = {
-    "sm_90a": Architecture((9, 0), "Hopper (H100, H200)", has_backward=True),
+    "sm_90a": Architecture((9, 0), "Hopper (H100, H200)"),
     "sm_100a": Architecture((10, 0), "data-centre Blackwell (B200)", emulated_on="sm_90a"),
+    "sm_103a": Architecture((10, 3), "Blackwell Ultra (B300)", emulated_on="sm_90a"),
 }
 ELEMENTS = {
     "bf16": Element("bfloat16", "BFloat16"),

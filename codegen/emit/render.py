@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 from jinja2.ext import Extension
 
+from ..families.dealing import job_words
 from ..families.family import SPLIT_QUERIES
-from ..families.hopper.rules import job_words
 from ..model.program import Program
 from ..report.explain import describe
 from ..spec import expressions
@@ -36,6 +36,8 @@ def render(program: Program) -> str:
         "division": words.division(plan),
         "tile_fields": words.tile_fields(plan),
         "tile_rows": "CLUSTER * TILE_Q" if plan.cluster > 1 else "TILE_Q",
+        "thread_keys": "TILE_KV" if plan.thread_keys == plan.tile_kv else "THREAD_KEYS",
+        "own_keys": " + row_half() * THREAD_KEYS" * (plan.thread_keys < plan.tile_kv),
         "mask": words.mask(a),
         "among_seen": f".among(*self.{words.seen_keys(a)})" if a.has_unseen_keys else "",
         "first_key": functools.partial(words.first_key, a),

@@ -78,7 +78,7 @@ def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_ro
         return _span_loader(plan, name, tensor, rows)
     if plan.attention.has_unseen_keys:
         tensor = f"rows_between({tensor}, *work.{seen_keys(plan.attention)})"
-    if plan.cluster > 1:
+    if plan.cluster > plan.cta_group:
         return Variable(name, "PairLoader", f"pair_loader({tensor}, {rows})")
     return Variable(name, "TileLoader", f"tile_loader({tensor}, {rows})")
 
@@ -193,12 +193,12 @@ def slope_code(expression: Expression, name: str) -> str:
 def _order(plan: Plan) -> Variable:
     a = plan.attention
     heads = ("kv_heads * splits" if a.decode else "heads") + " * V_SLICES" * (plan.v_slices > 1)
+    workers = "cutlass.max(cute.math.floordiv(Int32(sm_count), CLUSTER), 1)" if plan.cluster > 1 else "sm_count"
     if a.varlen:
         kind = "RaggedFoldedOrder" if a.triangular else "RaggedOrder"
-        return Variable("order", kind, f"{kind}(Int32(sm_count), job_table(mOrder, {heads}, sm_count))")
+        return Variable("order", kind, f"{kind}(Int32({workers}), job_table(mOrder, {heads}, {workers}))")
     kind, make = ("FoldedOrder", "folded_order") if a.triangular else ("EvenOrder", "even_order")
     kind, make = ("RankedOrder", "ranked_order") if a.ranks_tiles else (kind, make)
-    workers = "cutlass.max(cute.math.floordiv(Int32(sm_count), CLUSTER), 1)" if plan.cluster > 1 else "sm_count"
     abreast = ", choose(pattern.mAttnMask.shape[1] == 1, 4, 1)" * (a.ranks_tiles and a.biased)
     return Variable("order", kind, f"{make}(seq.q_tiles(), batches * {heads}, {workers}{abreast})")
 

@@ -16,6 +16,8 @@ FAMILIES: dict[tuple[Arch, Direction], tuple[Family, ...]] = {
     ("sm_90a", "backward"): (sm90_fused.FAMILY, sm90_stored.FAMILY, sm90_scatter.FAMILY),
     ("sm_100a", "forward"): (sm100.FAMILY,),
     ("sm_100a", "backward"): (),
+    ("sm_103a", "forward"): (sm100.FAMILY,),
+    ("sm_103a", "backward"): (),
 }
 READERS: dict[Direction, Callable[[Spec], Attention]] = {"forward": read_attention, "backward": read_differentiated}
 ARGUMENTS: dict[Direction, Callable[[Attention], tuple[Argument, ...]]] = {

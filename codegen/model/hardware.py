@@ -12,6 +12,8 @@ REGISTER_STEP = 8  # setmaxnreg takes multiples of this
 
 SMEM = Memory("SMEM", "bytes", 227 * 1024)  # what one CTA may ask for, on every architecture here
 TMEM = Memory("TMEM", "columns", 512)
+TMEM_LANES = 128
+TMEM_ALIGN = 32  # columns; the unit of allocation
 
 MBARRIER_BYTES = 8
 MMA_MAX_N = 256
@@ -53,7 +55,6 @@ class Architecture:
     mma: str  # the DSL's module for its tensor cores
     mma_rows: int
     rates: Rates
-    orders: tuple[str, ...]  # in which its kernels can deal their tiles
 
 
 ELEMENTS: dict[DType, Element] = {
@@ -61,6 +62,7 @@ ELEMENTS: dict[DType, Element] = {
     "fp16": Element(2, "Float16", headroom=8.0, has_narrow_range=True),
 }
 ARCHITECTURES: dict[Arch, Architecture] = {
-    "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14), ("static", "dynamic", "planned")),
-    "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28), ("static",)),
+    "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),
+    "sm_100a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28)),
+    "sm_103a": Architecture("tcgen05", 128, Rates(flops=8192, dram_bytes=28, exponentials=32)),
 }

@@ -31,6 +31,7 @@ class Plan(Kernel):
     rescale_threshold: float
     polynomial_exp2: float = 0.0
     cluster: int = 1
+    cta_group: int = 1  # those of a cluster that work on one MMA
     roles: tuple[Role, ...]
     channels: tuple[Channel, ...]
     smem: MemoryMap
@@ -74,6 +75,11 @@ class Plan(Kernel):
         return self.attention.page == 1 or self.attention.mask.indices
 
     @property
+    def thread_keys(self) -> int:
+        """The run of a step's keys among which a thread has its scores."""
+        return self.tile_kv
+
+    @property
     def listed_blocks(self) -> int:
         """The parts of a Q tile's rows for which a list tells apart what each step needs."""
         return 1
@@ -91,7 +97,7 @@ class Plan(Kernel):
     @property
     def starts_early(self) -> bool:
         """Whether it sets up while the stream's previous kernel still runs: a programmatic dependent launch."""
-        return False
+        return self.attention.decode or self.attention.order != "static"
 
     @property
     def memories(self) -> dict[str, MemoryMap]:

@@ -41,7 +41,7 @@ def _forward(plan: Plan) -> Estimate:
     cycles = {
         "tensor cores": 2 * scores * (plan.qk_columns + plan.pv_columns) / rates.flops,
         "exponentials": scores * (_exponentials(plan) - plan.polynomial_exp2) / rates.exponentials,
-        "SMEM": (filled + _operand_bytes(plan)) / rates.smem_bytes,
+        "SMEM": (filled / plan.cta_group + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
     }
     if a.decode:  # no other CTA has brought these keys into L2
@@ -85,7 +85,9 @@ def _exponentials(plan: Plan) -> int:
 def _operand_bytes(plan: Plan) -> int:
     """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
     head_dim, mma_rows = plan.qk_columns, ARCHITECTURES[plan.attention.arch].mma_rows
-    kv = -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.pv_columns)  # each MMA reads them afresh
+    kv = (
+        -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.pv_columns) // plan.cta_group
+    )  # each MMA reads them afresh
     q = plan.tile_q * head_dim * (plan.q_source == "smem")
     p = plan.tile_q * plan.tile_kv * (1 + -(-plan.pv_columns // MMA_MAX_N)) * (plan.p_source == "smem")
     return plan.attention.element.bytes * (kv + q + p)

@@ -72,7 +72,7 @@ def as_json(plan: Plan) -> dict[str, object]:
             "score": None if attention.score is None else expressions.source(attention.score),
             "parameters": list(attention.parameters),
         },
-        "schedule": {"cluster": plan.cluster, "order": attention.order},
+        "schedule": {"cluster": plan.cluster, "cta_group": plan.cta_group, "order": attention.order},
         **_resources_json(plan),
     }
 
@@ -146,7 +146,11 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
     rows.append(["rescale", when if plan.attention.has_maximum else "never"])
     if plan.polynomial_exp2:
         rows.append(["exp2", f"{plan.polynomial_exp2:.1%} by polynomial"])
-    if plan.cluster > 1:
+    if plan.attention.v_is_k:
+        rows.append(["V", "loaded again from K's tensor" if plan.loads_v else "read from K's tile"])
+    if plan.cta_group > 1:
+        rows.append(["cta_group", "2 CTAs work on each MMA, and load half of K and V each"])
+    elif plan.cluster > 1:
         rows.append(["cluster", f"{plan.cluster} CTAs share each K and V load"])
     if order := _ORDERS.get(plan.attention.order):
         rows.append(["order", order])

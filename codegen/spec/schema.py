@@ -18,15 +18,16 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-Arch = Literal["sm_100a", "sm_90a"]
+Arch = Literal["sm_100a", "sm_103a", "sm_90a"]
 DType = Literal["bf16", "fp16"]
 Align = Literal["bottom_right", "top_left"]
 Function = Literal["exp", "sigmoid", "relu"]
 
 # Without case, `_` and `-`.
 _SPELLINGS = {
-    "sm_100a": ("sm100", "sm100a"),
-    "sm_90a": ("sm90", "sm90a"),
+    "sm_100a": ("sm100", "sm100a", "b100", "b200", "gb200"),
+    "sm_103a": ("sm103", "sm103a", "b300", "gb300"),
+    "sm_90a": ("sm90", "sm90a", "h20", "h100", "h200", "h800", "gh200"),
     "bf16": ("bfloat16", "torch.bfloat16"),
     "fp16": ("float16", "torch.float16", "f16", "half", "torch.half"),
     "fp32": ("float32", "torch.float32", "f32", "float", "torch.float"),
@@ -109,36 +110,35 @@ class Mask(Section):
 class Tiler(Section):
     q: Size | None = key(None, "Query rows that a CTA works on at a time.")
     kv: Size | None = key(None, "Keys of one step.")
-    v: Size | None = key(None, "sm_100a: columns of V for one pass over the keys. A wider V takes several passes.")
+    v: Size | None = key(None, "Blackwell: columns of V for one pass over the keys. A wider V takes several.")
     page: Size | None = key(
         None, "Rows of one copy from a paged cache, whose page size must be a multiple. 1 fits any."
     )
 
 
 class Operands(Section):
-    q: Annotated[Literal["smem", "rmem"], Word] | None = key(
-        None, "Where Q K' reads Q: SMEM, or on sm_90a also registers."
+    q: Annotated[Literal["smem", "rmem", "tmem"], Word] | None = key(
+        None, "Where Q K' reads Q: `smem`, `rmem` on Hopper, or `tmem` on Blackwell."
     )
     p: Annotated[Literal["smem", "rmem", "tmem"], Word] | None = key(
-        None, "Where P V reads P: `rmem` or `smem` on sm_90a, `tmem` or `smem` on sm_100a."
+        None, "Where P V reads P: `rmem` or `smem` on Hopper, `tmem` or `smem` on Blackwell."
     )
     v: Annotated[Literal["k"], Word] | None = key(
-        None, "`k` makes V the leading columns of K, as in MLA. On sm_90a one load then serves both products."
+        None, "`k` makes V the leading columns of K, as in MLA. One load then serves both products, if it can."
     )
 
 
 class TmemRegion(Section):
     at: Offset | None = key(None, "Its first column. Left out, the lowest that is free.")
     stages: Size | None = key(None, "How many copies of it take turns.")
-    reuses: Annotated[Literal["s", "p", "o"], Word] | None = key(
+    reuses: Annotated[Literal["s", "p", "o", "q"], Word] | None = key(
         None, "The region whose columns it overwrites. Only `p` can reuse, and only `s`."
     )
 
 
-class Tmem(Section):
-    s: TmemRegion | None = key(None, "The scores: `tiler.kv` columns a stage.")
-    p: TmemRegion | None = key(None, "The 16-bit weights: half of `tiler.kv` columns a stage.")
-    o: TmemRegion | None = key(None, "The output: a column for each of V's, rounded up to 64.")
+class Regions(Section):
+    """A section of TmemRegions, whose order counts."""
+
     _order: tuple[str, ...] = PrivateAttr(())
 
     @model_validator(mode="wrap")
@@ -153,6 +153,13 @@ class Tmem(Section):
     def regions(self) -> dict[str, TmemRegion]:
         """The regions that the spec names, in its order."""
         return {name: getattr(self, name) or TmemRegion() for name in self._order}
+
+
+class Tmem(Regions):
+    s: TmemRegion | None = key(None, "The scores: `tiler.kv` columns a stage, or half as many with 64 rows.")
+    p: TmemRegion | None = key(None, "The 16-bit weights: half of `tiler.kv` columns a stage.")
+    o: TmemRegion | None = key(None, "The output: V's columns rounded up to 64, or half as many with 64 rows.")
+    q: TmemRegion | None = key(None, "With `operands: {q: tmem}`, the queries: half of their columns.")
 
 
 class SmemRing(Section):
@@ -181,7 +188,7 @@ class Softmax(Section):
         "bf16 and 8 in fp16, or 0 with `normalize: false`.",
     )
     polynomial_exp2: Annotated[float, Field(ge=0, le=1), Number] | None = key(
-        None, "sm_100a: the share of exponentials computed by a polynomial, to relieve the exp2 unit; in sixteenths."
+        None, "Blackwell: the share of exponentials computed by a polynomial, to relieve the exp2 unit; in sixteenths."
     )
     sink: bool = key(False, "Gives each query head one more logit, with a value of 0. The call takes `sinks`.")
     softcap: Annotated[float, Field(ge=1e-3, le=1e3), Number] | None = key(
@@ -198,10 +205,13 @@ class Softmax(Section):
 
 
 class Schedule(Section):
-    cluster: Size | None = key(None, "CTAs that share each load of K and V: 1, or on sm_90a also 2.")
+    cluster: Size | None = key(None, "CTAs that share each load of K and V: 1, or on Hopper also 2.")
+    cta_group: Size | None = key(
+        None, "Blackwell: CTAs that work on one MMA, 1 or 2. Of a pair, each has its own rows and half of K and V."
+    )
     order: Annotated[Literal["static", "dynamic", "planned"], Word] = key(
         "static",
-        "`static` deals the tiles in advance. On sm_90a, `dynamic` deals them as CTAs come free, and `planned` also "
+        "`static` deals the tiles in advance. `dynamic` deals them as CTAs come free, and `planned` also "
         "packs grouped heads and splits long sequences, going by the lengths on the GPU. Both add scratch arguments.",
     )
 
@@ -225,7 +235,10 @@ class Backward(Section):
 class Spec(Section):
     """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
 
-    arch: Annotated[Arch, Word] = key(..., "The GPU: `sm_90a` is Hopper (H100, H200), `sm_100a` is Blackwell (B200).")
+    arch: Annotated[Arch, Word] = key(
+        ...,
+        "The GPU: `sm_90a` is Hopper (`H100`, `H200`), and `sm_100a` (`B200`) and `sm_103a` (`B300`) are Blackwell.",
+    )
     dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
     head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")
     mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a section.")
@@ -240,11 +253,11 @@ class Spec(Section):
     )
     tiler: Tiler = key(Tiler(), "The sizes of the tiles.")
     operands: Operands = key(Operands(), "Where the MMAs read their operands.")
-    tmem: Tmem = key(Tmem(), "sm_100a: the regions of tensor memory, packed in the order given unless pinned by `at`.")
+    tmem: Tmem = key(Tmem(), "Blackwell: the regions of tensor memory, packed in the order given unless pinned.")
     smem: Smem = key(Smem(), "The buffers in shared memory.")
     softmax: Softmax = key(Softmax(), "What becomes of the scores, and what the kernel returns.")
     schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
-    backward: Backward | None = key(None, "sm_90a: `true`, or a section, adds a second module for the gradients.")
+    backward: Backward | None = key(None, "`true`, or a section, adds a second module for the gradients.")
 
     @field_validator("backward", mode="before", json_schema_input_type=bool | Backward)
     @classmethod

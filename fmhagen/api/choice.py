@@ -42,7 +42,7 @@ FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 
 def schedules_for(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:
-    """Those that serve a call, the best first. The rest are for other architectures, and for bundles that lack it."""
+    """Those that serve a call, the best first. The rest are for bundles that lack it."""
     (band, decode, split, adjusts_scores), varlen = choice, "cu_seqlens_q" in given
     if "indices" in given:  # such a kernel splits keys by itself
         return (STATIC if varlen else DYNAMIC)[False]

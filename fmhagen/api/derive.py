@@ -213,8 +213,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     if traits.dtype not in _DTYPE_NAMES:
         raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
-    orders = next((each.orders for name, each in ARCHITECTURES.items() if name == arch), ("static",))
-    decode, order, rows = next(each for each in traits.schedules if each.order in orders)
+    decode, order, rows = traits.schedules[0]
     page = None if traits.page_size is None or traits.indices else _page_rows(traits.page_size)
     values = {
         "arch": arch,

@@ -118,7 +118,7 @@ def _finish_accesses(op: Instruction) -> str:
     return call("emu_finish_accesses", CTA, str(int("::st" in op.opcode)))
 
 
-@_lowers(r"tcgen05\.mma(\.cta_group::[12]|\.ws\.cta_group::1)\.kind::f16(\.collector::a::discard)?")
+@_lowers(r"tcgen05\.mma(\.cta_group::[12]|\.ws\.cta_group::1)\.kind::f16(\.collector::(a|b0)::discard)?")
 def _mma(op: Instruction) -> str:
     d, a, b, shape, *rest = op.operands
     lane_masks = _elements(rest.pop(0)) if rest[0].startswith("{") else []

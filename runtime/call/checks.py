@@ -8,7 +8,6 @@ import torch
 from fmhagen.runtime.call import masks
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
-from fmhagen.runtime.hardware import ARCHITECTURES
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
 MAX_SPLITS = 1024
@@ -57,8 +56,6 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
 def no_backward(interface: Interface, key: str) -> ValueError:
     if interface.cache == "paged":
         cause = "there is no gradient through a paged cache: use a dense or a padded one"
-    elif not ARCHITECTURES[interface.arch].has_backward:
-        cause = f"fmhagen has no backward on {interface.arch}: train on Hopper"
     else:
         cause = "this kernel has no backward: add `backward: true` to its spec"
     return ValueError(f"{key} requires grad, and {cause}, or call it under torch.no_grad()")

@@ -63,7 +63,9 @@ def _launching(module: Any, scheduler: Any) -> Any:
 
 
 def _fa4() -> Any:
-    interface, schedulers = map(importlib.import_module, ("flash_attn.cute.interface", "flash_attn.cute.tile_scheduler"))
+    interface, schedulers = map(
+        importlib.import_module, ("flash_attn.cute.interface", "flash_attn.cute.tile_scheduler")
+    )
     return _launching(interface, schedulers.StaticPersistentTileScheduler)
 
 
@@ -86,7 +88,8 @@ def ffpa_forward(peer: Peer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     from benchmarks.compile_peer import ffpa_module
 
     module = ffpa_module("_ffpa_fwd_sm100")
-    module._call_with_tvm_ffi_current_stream = lambda kernel, *arguments, **_: kernel(*arguments)
+    defaults = [None] * 9  # which the DSL's wrapper would fill in
+    module._call_with_tvm_ffi_current_stream = lambda kernel, *arguments, **_: kernel(*arguments, *defaults)
     _launching(module, importlib.import_module("ffpa_attn.cute.utils.tile_scheduler").Sm100FmhaStaticTileScheduler)
     return [module._ffpa_attn_forward_sm100(*inputs, causal=peer.causal, return_lse=True)[0]]
 

@@ -37,7 +37,12 @@ def write(path: Path, launches: Sequence[Launch], inputs: Sequence[Tensor], resu
         if isinstance(value, Tensor):
             storage = value.untyped_storage()
             view = [value.shape, value.stride(), value.storage_offset()]
-            return {"storage": storages[id(storage)], "bytes": storage.nbytes(), "dtype": str(value.dtype), "view": view}
+            return {
+                "storage": storages[id(storage)],
+                "bytes": storage.nbytes(),
+                "dtype": str(value.dtype),
+                "view": view,
+            }
         return list(map(described, value)) if isinstance(value, tuple | list) else getattr(value, "value", value)
 
     calls = [arguments for _, arguments in launches]

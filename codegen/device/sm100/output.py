@@ -11,17 +11,24 @@ from ..common.rows import aligned_piece
 from ..common.tma import rows_first, tile_layout
 
 
-def row_piece(tile: cute.Tensor, row: Int32, index: Int32, length: int) -> cute.Tensor:
-    """Piece `index` of a row of an SMEM tile, when the row is cut into pieces of `length`."""
-    return cute.local_tile(tile, (1, length), (row, index))[0, None]
+def row_piece(tile: cute.Tensor, row: Int32, column: Int32) -> cute.Tensor:
+    """The 8 values of an SMEM tile from a column that is a multiple of 8."""
+    offset = (column >> 6) * (64 * cute.size(tile, mode=[0])) + 64 * row + (column & 63)
+    return cute.make_tensor(tile.iterator + cute.assume(Int32(offset), 8), 8)
+
+
+def store_in_row(values: cute.Tensor, tile: cute.Tensor, row: Int32, first: Int32) -> None:
+    """Into an SMEM tile, from column `first` on."""
+    for i in range(0, cute.size(values), 8):
+        cute.autovec_copy(cute.make_tensor(values.iterator + i, 8), row_piece(tile, row, first + i))
 
 
 @cute.jit
-def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32) -> None:
-    """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as the row goes."""
+def store_within_row(values: cute.Tensor, row: cute.Tensor, first: Int32, end: Int32) -> None:
+    """Writes `values` from column `first` of a row in global memory, 16 bytes at a time, as far as `end`."""
     length = 128 // values.element_type.width
     for i in cutlass.range_constexpr(cute.size(values) // length):
-        if first + i * length < cute.size(row):
+        if first + i * length < end:
             aligned_piece(row, first + i * length, length).store(cute.local_tile(values, (length,), (i,)).load())
 
 

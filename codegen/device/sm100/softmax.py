@@ -1,4 +1,4 @@
-"""Softmax on a row that one thread holds, in Blackwell's packed and three-input arithmetic."""
+"""Softmax on the scores of a row that one thread holds, in Blackwell's packed and three-input arithmetic."""
 
 from typing import NamedTuple
 
@@ -83,8 +83,8 @@ def exp2_mixed(powers: cute.TensorSSA, polynomial_pairs: int) -> cute.Tensor:
     """Of every 16 pairs, some go to the FMA units, which would otherwise wait for the exp2 unit."""
     x, results = in_registers(powers, Float32), exp2_each(powers)
     for first in range(0, cute.size(x), 32):
-        share = span(x, first, 2 * polynomial_pairs).load()
-        span(results, first, 2 * polynomial_pairs).store(exp2_by_polynomial(share))
+        count = min(2 * polynomial_pairs, cute.size(x) - first)
+        span(results, first, count).store(exp2_by_polynomial(span(x, first, count).load()))
     return results
 
 

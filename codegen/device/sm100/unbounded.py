@@ -10,7 +10,8 @@ def exp2_mixed_unbounded(powers: cute.TensorSSA, polynomial_pairs: int) -> cute.
     """Of every 16 pairs, some go to the FMA units. The polynomial alone would lose an overflow or a NaN."""
     x, results = in_registers(powers, Float32), exp2_each(powers)
     for first in range(0, cute.size(x), 32):
-        share = span(x, first, 2 * polynomial_pairs).load()
+        count = min(2 * polynomial_pairs, cute.size(x) - first)
+        share = span(x, first, count).load()
         values = cute.where(share < 128.0, exp2_by_polynomial(share), share + Float32.inf)
-        span(results, first, 2 * polynomial_pairs).store(values)
+        span(results, first, count).store(values)
     return results

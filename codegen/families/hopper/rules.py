@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
-from ...model.allocator import Request
 from ...model.attention import Attention
 from ...model.hardware import MMA_MAX_N
 from ...model.plan import Plan
 from ...model.rules import choose, refuse_if_set
-from ...model.warps import Channel, Party, Role
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 
 TEAM_ROWS = 64  # of one wgmma
-JOB_STAGES = 8  # enough for tiles of one step each to fill the rings
 HARDWARE_SOFTCAP = 64  # up to this cap, the error of Hopper's tanh moves no logit by 1e-3
 
 
@@ -22,10 +19,6 @@ class HopperPlan(Plan):
     def moves_registers(self) -> bool:
         """Whether the roles trade registers, with setmaxnreg."""
         return len({role.registers for role in self.roles}) > 1
-
-    @property
-    def starts_early(self) -> bool:
-        return self.attention.decode or self.attention.order != "static"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +40,8 @@ def refuse_blackwell_keys(spec: Spec) -> None:
     if spec.tmem.regions:
         raise Refusal(("tmem",), "sm_90a has no TMEM", fixes=[Fix((), {"tmem": None}), Fix((), {"arch": "sm_100a"})])
     refuse_if_set(("tiler", "v"), spec.tiler.v, "sm_90a always covers V whole")
-    refuse_if_set(("softmax", "polynomial_exp2"), spec.softmax.polynomial_exp2, "only sm_100a has it")
+    refuse_if_set(("softmax", "polynomial_exp2"), spec.softmax.polynomial_exp2, "only Blackwell has it")
+    refuse_if_set(("schedule", "cta_group"), spec.schedule.cta_group, "only Blackwell pairs CTAs on one MMA")
 
 
 def cluster_size(spec: Spec, attention: Attention, wanted: int) -> int:
@@ -56,28 +50,3 @@ def cluster_size(spec: Spec, attention: Attention, wanted: int) -> int:
         where = "with a ragged batch, a cache, decode or a planned order"
         return choose(("schedule", "cluster"), spec.schedule.cluster, [1], where)[0]
     return choose(("schedule", "cluster"), spec.schedule.cluster, [wanted, 3 - wanted], "on sm_90a")[0]
-
-
-def dealing_channels(attention: Attention, roles: tuple[Role, ...], load_warps: int, cluster: int) -> list[Channel]:
-    """A warp of the load role posts each tile to `load_warps` others and to every later role.
-
-    Where it draws its jobs, `due` tells it when, and `ticket` passes them to the second CTA of a cluster.
-    """
-    load, one = roles[0], Party(roles[0], "role")
-    readers = Role("all", 0, load_warps + roles[-1].end_warp - load.end_warp, 0, "")
-    drawn = attention.order != "static"
-    return [
-        Channel("job", JOB_STAGES, one, Party(readers, "warp")),
-        *[Channel("due", JOB_STAGES, one, one)] * drawn,
-        *[Channel("ticket", 1, one, one)] * (drawn and cluster > 1),
-    ]
-
-
-def job_words(attention: Attention) -> int:
-    """Room for a tile and its sequence."""
-    return 12 + attention.listed
-
-
-def board_request(attention: Attention) -> Request:
-    """The tiles that are posted, and a last word for a cluster's ticket."""
-    return Request("board", 4 * (JOB_STAGES * job_words(attention) + 1), ("smem", "kv"), align=16)

@@ -8,11 +8,13 @@ FAMILY = Family(
     serves=lambda attention: True,
     kernels=lambda spec, attention: with_helpers(plan_sm100(spec, attention)),
     knobs={
-        ("tiler", "q"): (128, 256),
-        ("tiler", "kv"): (64, 128),
+        ("schedule", "cta_group"): (1, 2),
+        ("tiler", "q"): (64, 128, 256),
+        ("tiler", "kv"): (64, 96, 128, 192),
         ("softmax", "polynomial_exp2"): (0.0, 0.125, 0.25, 0.375),
         ("operands", "p"): ("tmem", "smem"),
-        ("tmem", "s", "stages"): (1, 2),
+        ("operands", "q"): ("tmem",),
+        ("tmem", "s", "stages"): (1, 2, 3),
         ("smem", "kv", "stages"): (2, 3, 4, 6, 8),
     },
 )

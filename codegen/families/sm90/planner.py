@@ -11,7 +11,8 @@ from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, ForwardPlan, board_request, cluster_size, dealing_channels, refuse_blackwell_keys
+from ..dealing import board_request, dealing_channels
+from ..hopper.rules import TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
 from ..pattern import MASK_KEYS
 
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
@@ -230,7 +231,7 @@ def _channels(
 ) -> tuple[Channel, ...]:
     (load, attend), (q_stages, kv_stages) = roles, stages
     return (
-        *dealing_channels(attention, roles, 2 + _v_has_warp(attention, kv_stages), cluster),
+        *dealing_channels(attention, roles[0], 2 + _v_has_warp(attention, kv_stages) + roles[-1].warps, cluster),
         Channel("q", q_stages, Party(load, "role"), Party(attend, "warp", teams=shape.teams)),
         Channel("kv", kv_stages, Party(load, "role"), Party(attend, "warp", ctas=cluster)),
     )

@@ -9,7 +9,8 @@ from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
-from ..hopper.rules import TEAM_ROWS, ForwardPlan, board_request, cluster_size, dealing_channels, refuse_blackwell_keys
+from ..dealing import board_request, dealing_channels
+from ..hopper.rules import TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
 
 PADDED_V = 512  # narrower heads are padded with zeros in SMEM, and take as long
 MLA_QK = 576
@@ -109,7 +110,8 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
     """`stages` counts whole tiles. Where V is not K, that is as many halves of K and as many of V."""
     p = Channel("p", P_STAGES, Party(SCORE, "thread"), Party(OUTPUT, "warp"))
     tma, output = Party(LOAD, "role"), Party(OUTPUT, "warp", ctas=cluster)
-    dealing = dealing_channels(attention, (LOAD, SCORE, OUTPUT), _k_warps(attention) + (not attention.v_is_k), cluster)
+    readers = _k_warps(attention) + (not attention.v_is_k) + SCORE.warps + OUTPUT.warps
+    dealing = dealing_channels(attention, LOAD, readers, cluster)
     if attention.v_is_k:
         return *dealing, p, Channel("k", stages, Party(LOAD, "role", times=_k_warps(attention)), output)
     k = Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster))

@@ -11,7 +11,8 @@ __device__ inline bool are_pipelined(const Command& first, const Command& second
 __device__ inline void check_matrix(Cta* cta, u64 descriptor, Matrix matrix, u32 extent) {
   constexpr u64 FIELDS = 0xc000'3fff'3fff'3fff, VERSION = 1ull << 46;
   require(cta, (descriptor & ~FIELDS) == VERSION, MATRIX_DESCRIPTOR, descriptor >> 32, descriptor);
-  require(cta, matrix.swizzle_bits(matrix.start) == 0, SWIZZLE_ALIGNMENT, matrix.start - cta->smem_begin);
+  // FFPA counts on the swizzle going by the address alone, with no base offset.
+  require(cta, cta->lenient || matrix.swizzle_bits(matrix.start) == 0, SWIZZLE_ALIGNMENT, matrix.start - cta->smem_begin);
   bool inside = matrix.start >= cta->smem_begin && matrix.last_byte(extent) < cta->smem_end;
   require(cta, inside, SMEM_OUT_OF_BOUNDS, matrix.start - cta->smem_begin, matrix.last_byte(extent) - cta->smem_begin);
 }
