@@ -5,19 +5,20 @@ from collections.abc import Callable
 from ..model.arguments import Argument, backward_arguments, forward_arguments
 from ..model.attention import Attention, read_attention, read_differentiated
 from ..model.program import Direction, Program
-from ..spec.errors import Fix, Refusal
 from ..spec.schema import Arch, Spec
-from . import sm90, sm90_fused, sm90_scatter, sm90_stored, sm90_wide, sm100
+from . import sm90, sm90_fused, sm90_scatter, sm90_stored, sm90_wide, sm100, sm100_fused, sm100_scatter, sm100_stored
 from .family import Family
 
-# Of each list that is not empty, exactly one serves a given attention.
+_BLACKWELL_BACKWARD = (sm100_fused.FAMILY, sm100_stored.FAMILY, sm100_scatter.FAMILY)
+
+# Of each list, exactly one serves a given attention.
 FAMILIES: dict[tuple[Arch, Direction], tuple[Family, ...]] = {
     ("sm_90a", "forward"): (sm90.FAMILY, sm90_wide.FAMILY),
     ("sm_90a", "backward"): (sm90_fused.FAMILY, sm90_stored.FAMILY, sm90_scatter.FAMILY),
     ("sm_100a", "forward"): (sm100.FAMILY,),
-    ("sm_100a", "backward"): (),
+    ("sm_100a", "backward"): _BLACKWELL_BACKWARD,
     ("sm_103a", "forward"): (sm100.FAMILY,),
-    ("sm_103a", "backward"): (),
+    ("sm_103a", "backward"): _BLACKWELL_BACKWARD,
 }
 READERS: dict[Direction, Callable[[Spec], Attention]] = {"forward": read_attention, "backward": read_differentiated}
 ARGUMENTS: dict[Direction, Callable[[Attention], tuple[Argument, ...]]] = {
@@ -27,9 +28,7 @@ ARGUMENTS: dict[Direction, Callable[[Attention], tuple[Argument, ...]]] = {
 
 
 def family_of(attention: Attention, direction: Direction) -> Family:
-    if not (families := FAMILIES[attention.arch, direction]):
-        raise Refusal((direction,), f"{attention.arch} has no {direction} yet", fixes=[Fix((), {direction: None})])
-    (family,) = (each for each in families if each.serves(attention))
+    (family,) = (each for each in FAMILIES[attention.arch, direction] if each.serves(attention))
     return family
 
 

@@ -117,4 +117,5 @@ class Plan(Kernel):
     def reader(self, channel: Channel) -> Role:
         """Mostly the role that frees a slot. But an S with P inside is read by P's producer, and freed later."""
         guests = [region.name for region in self.tmem.regions if region.reuses == channel.name] if self.tmem else []
-        return self.channel(guests[0]).producer.role if guests else channel.consumer.role
+        is_freed_later = guests and channel.consumer.role == channel.producer.role
+        return self.channel(guests[0]).producer.role if is_freed_later else channel.consumer.role

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ..families.backward.fused.rules import FusedPlan
 from ..families.backward.rules import TEAMS, BackwardPlan
-from ..families.sm90_fused.planner import FusedPlan
-from ..families.sm90_scatter.planner import ScatterPlan
+from ..families.backward.scatter.rules import ScatterPlan
 from ..model.hardware import ARCHITECTURES, MMA_MAX_N
 from ..model.plan import Plan
 from ..spec.expressions import Apply, Expression
@@ -55,14 +55,14 @@ def _backward(plan: BackwardPlan) -> Estimate:
     a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
     gemms, width = products(plan), a.element.bytes
     operands = width * sum(each.right_elements + each.left_elements * (each.left_source == "smem") for each in gemms)
-    if isinstance(plan, FusedPlan):  # K and V stay, dS passes through SMEM, and dQ leaves through it in fp32
+    if isinstance(plan, FusedPlan):  # K and V stay, dS passes through SMEM, and on Hopper so does dQ, in fp32
         loaded, stored = width * plan.tile_q * (a.head_dim_qk + a.head_dim_v), 4 * plan.tile_q * plan.padded_qk
-        staged, others = width * scores + 2 * stored, {}
+        staged, others = width * scores + 2 * stored * (not plan.tmem), {}
     elif isinstance(plan, ScatterPlan):  # Q and dO stay, P and dS pass through SMEM, and dK and dV leave from registers
         loaded, stored = width * plan.tile_kv * (a.head_dim_qk + a.head_dim_v), 4 * plan.tile_kv * sum(plan.sum_columns)
         staged, others = 2 * width * scores, {"additions in L2": stored / _L2_ADD_BYTES}
     else:  # every operand is loaded, the right one once for both teams. A chunk's P and dS are too large for L2
-        loaded = width * sum(each.left_elements + each.right_elements // TEAMS for each in gemms)
+        loaded = width * sum(each.left_elements + each.right_elements // (1 if plan.tmem else TEAMS) for each in gemms)
         stored = 2 * width * scores
         staged, others = 2 * stored, {"DRAM": (stored + 3 * width * scores) / rates.dram_bytes}
     cycles = {
@@ -85,9 +85,8 @@ def _exponentials(plan: Plan) -> int:
 def _operand_bytes(plan: Plan) -> int:
     """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
     head_dim, mma_rows = plan.qk_columns, ARCHITECTURES[plan.attention.arch].mma_rows
-    kv = (
-        -(-plan.tile_q // mma_rows) * plan.tile_kv * (head_dim + plan.pv_columns) // plan.cta_group
-    )  # each MMA reads them afresh
+    mmas = -(-plan.tile_q // mma_rows)  # each reads K and V afresh
+    kv = mmas * plan.tile_kv * (head_dim + plan.pv_columns) // plan.cta_group
     q = plan.tile_q * head_dim * (plan.q_source == "smem")
     p = plan.tile_q * plan.tile_kv * (1 + -(-plan.pv_columns // MMA_MAX_N)) * (plan.p_source == "smem")
     return plan.attention.element.bytes * (kv + q + p)

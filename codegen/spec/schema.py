@@ -131,14 +131,12 @@ class Operands(Section):
 class TmemRegion(Section):
     at: Offset | None = key(None, "Its first column. Left out, the lowest that is free.")
     stages: Size | None = key(None, "How many copies of it take turns.")
-    reuses: Annotated[Literal["s", "p", "o", "q"], Word] | None = key(
-        None, "The region whose columns it overwrites. Only `p` can reuse, and only `s`."
+    reuses: Annotated[Literal["s", "p", "o", "dp", "sums"], Word] | None = key(
+        None, "The region whose columns it overwrites. In the forward only `p` can reuse, and only `s`."
     )
 
 
 class Regions(Section):
-    """A section of TmemRegions, whose order counts."""
-
     _order: tuple[str, ...] = PrivateAttr(())
 
     @model_validator(mode="wrap")
@@ -221,6 +219,16 @@ class BackwardTiler(Section):
     kv: Size | None = key(None, "Keys whose scores a CTA holds at a time.")
 
 
+class BackwardTmem(Regions):
+    s: TmemRegion | None = key(None, "The scores. Above head_dim 128 they can reuse `sums`.")
+    dp: TmemRegion | None = key(None, "The weights' gradient. Above head_dim 128 it can reuse `sums`.")
+    p: TmemRegion | None = key(None, "Up to head_dim 128: the 16-bit weights, which can reuse `s`.")
+    dq: TmemRegion | None = key(None, "Up to head_dim 128: a step's dQ, which can reuse `dp`. With `indices`: dQ.")
+    dk: TmemRegion | None = key(None, "Up to head_dim 128: dK of a key tile.")
+    dv: TmemRegion | None = key(None, "Up to head_dim 128: dV of a key tile.")
+    sums: TmemRegion | None = key(None, "Above head_dim 128, or with `indices`: a slice of any gradient.")
+
+
 class Backward(Section):
     deterministic: bool | None = key(
         None,
@@ -230,6 +238,7 @@ class Backward(Section):
     bias: bool = key(False, "Gives the gradient of a bias too. It takes memory for every score of every head.")
     tiler: BackwardTiler = key(BackwardTiler(), "The sizes of its tiles.")
     stages: Size | None = key(None, "Slots of the ring that its steps are loaded into.")
+    tmem: BackwardTmem = key(BackwardTmem(), "Blackwell: its regions of tensor memory, packed as the forward's are.")
 
 
 class Spec(Section):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 _MBARRIER_BYTES = 8
+_WARP = 32
 _WARPGROUP = 4
 
 
@@ -29,7 +30,10 @@ def names_in(constants: Mapping[str, int]) -> Names:
 def _roles(constants: Mapping[str, int]) -> dict[str, Sequence[int]]:
     starts = sorted((first, name) for name, first in constants.items() if name.endswith("_WARP"))
     roles: dict[str, Sequence[int]] = {}
-    for (first, name), (end, _) in pairwise([*starts, (starts[-1][0] + 1, "")] if starts else []):
+    last = starts[-1][0] if starts else 0
+    # A role that starts a warpgroup fills the CTA. Any other is one warp, with idle ones after it.
+    after = last + 1 if last % _WARPGROUP else constants.get("THREADS", 0) // _WARP
+    for (first, name), (end, _) in pairwise([*starts, (after, "")]):
         role, teams = name.removesuffix("_WARP").lower(), range(first, end, _WARPGROUP)
         for team, warp in enumerate(teams):
             roles[f"{role} {team}" if len(teams) > 1 else role] = range(warp, min(warp + _WARPGROUP, end))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.families.backward.rules import BackwardPlan
+from fmhagen.codegen.families.sm100.planner import Sm100Plan
 from fmhagen.codegen.model.allocator import round_up
 from fmhagen.codegen.model.hardware import ARCHITECTURES, MMA_MAX_N
 from fmhagen.codegen.model.plan import Plan
@@ -38,14 +39,18 @@ def fragments(plan: Plan) -> list[Fragment]:
 
 
 def _of_backward(plan: BackwardPlan) -> list[Fragment]:
-    mmas = {each.name: _mma(plan, min(each.columns, MMA_MAX_N), each.left_source, "K") for each in products(plan)}
-    return [_accumulator(name, plan, mma) for name, mma in mmas.items()]
+    return [
+        _accumulator(each.name, plan, _mma(plan, each.rows, min(each.columns, MMA_MAX_N), each.left_source, "K"))
+        for each in products(plan)
+    ]
 
 
 def _of_forward(plan: Plan) -> list[Fragment]:
-    # Where O is wider than an MMA, each of several warpgroups holds one such part.
-    o_columns = min(_in_blocks(plan, plan.tile_v) if plan.tmem else plan.tile_v, MMA_MAX_N)
-    qk, pv = _mma(plan, plan.tile_kv, plan.q_source, "K"), _mma(plan, o_columns, plan.p_source, "MN")
+    """Where O is wider than an MMA, it is several such parts."""
+    rows, o_columns = ARCHITECTURES[plan.attention.arch].mma_rows, min(plan.tile_v, MMA_MAX_N)
+    if isinstance(plan, Sm100Plan):
+        rows, o_columns = plan.shape.rows, plan.shape.pv_mma_columns
+    qk, pv = _mma(plan, rows, plan.tile_kv, plan.q_source, "K"), _mma(plan, rows, o_columns, plan.p_source, "MN")
     return [_accumulator("S", plan, qk), _weights(plan, pv), _accumulator("O", plan, pv)]
 
 
@@ -53,20 +58,27 @@ def _in_blocks(plan: Plan, columns: int) -> int:
     return round_up(columns, plan.attention.element.swizzle_columns)
 
 
-def _mma(plan: Plan, columns: int, a_source: str, b_major: str) -> Any:
+def _mma(plan: Plan, rows: int, columns: int, a_source: str, b_major: str) -> Any:
+    """On Blackwell one CTA lays 64 rows out as each of a pair does, and the DSL describes only the pair."""
     import cutlass
     from cutlass.cute import nvgpu
 
     element, architecture = plan.attention.element, ARCHITECTURES[plan.attention.arch]
     unit, shape = getattr(nvgpu, architecture.mma), (architecture.mma_rows, columns, element.mma_depth)
-    types, group = (getattr(cutlass, element.dsl), cutlass.Float32), [unit.CtaGroup.ONE] if plan.tmem else []
+    types = getattr(cutlass, element.dsl), cutlass.Float32
+    group = [unit.CtaGroup.ONE if rows == architecture.mma_rows else unit.CtaGroup.TWO] if plan.tmem else []
     operands = unit.OperandSource[a_source.upper()], nvgpu.OperandMajorMode.K, nvgpu.OperandMajorMode[b_major]
     return cutlass.cute.make_tiled_mma(unit.MmaF16BF16Op(*types, shape, *group, *operands))
 
 
 def _accumulator(name: str, plan: Plan, mma: Any) -> Fragment:
-    shape = mma.shape_mnk[:2]
-    return _held(name, plan, shape, "fp32", mma.make_fragment_C(mma.partition_shape_C(shape)), mma.tv_layout_C)
+    fragment = mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2]))
+    return _held(name, plan, (_own_rows(mma), mma.shape_mnk[1]), "fp32", fragment, mma.tv_layout_C)
+
+
+def _own_rows(mma: Any) -> int:
+    is_pair = "TWO" in str(getattr(mma.op, "cta_group", ""))
+    return int(mma.shape_mnk[0]) // (1 + is_pair)
 
 
 def _weights(plan: Plan, pv: Any) -> Fragment:
@@ -74,7 +86,7 @@ def _weights(plan: Plan, pv: Any) -> Fragment:
 
     from fmhagen.codegen.device.common.tma import tile_layout
 
-    rows, dtype = pv.shape_mnk[0], plan.attention.dtype
+    rows, dtype = _own_rows(pv), plan.attention.dtype
     if plan.p_source == "smem":
         layout = tile_layout(rows, _in_blocks(plan, plan.tile_kv))
         return Fragment("P", "smem", rows, plan.tile_kv, dtype, str(layout), cute.size_in_bytes(pv.op.a_dtype, layout))
@@ -96,8 +108,8 @@ def describe(plan: Plan, found: list[Fragment]) -> str:
     units = {"tmem": "TMEM columns", "rmem": "registers a thread", "smem": "SMEM bytes"}
     lines = [f"Fragments, from the DSL {dsl_version()}"]
     for fragment in found:
-        layout, region = plan.tmem if fragment.memory == "tmem" else plan.smem, fragment.name.lower()
-        held = layout[region] if layout and fragment.memory != "rmem" else None
+        layout, region = plan.tmem if fragment.memory == "tmem" else plan.smem, fragment.name.lower().rstrip("'")
+        held = layout[region if region in layout else "sums"] if layout and fragment.memory != "rmem" else None
         starts = range(held.start, held.end, held.stride) if held else ()
         places = ", ".join(f"[{start}, {start + fragment.size})" for start in starts)
         size = f"{fragment.size} {units[fragment.memory]}{f' at {places}' if places else ''}"

@@ -1,4 +1,4 @@
-"""Rules that both backward families share."""
+"""Rules that the backward families share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +9,23 @@ from ...model.attention import Attention
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Kernel
 from ...model.warps import Channel, barrier_requests
+from ...spec.errors import Fix, Refusal
+from ...spec.schema import Backward, Spec
 from ..hopper.rules import HopperPlan
 from ..pattern import listing_kernels, visitors_kernel
 
 TEAMS = 2
 TEAM_WARPS = TEAMS * WARPGROUP_WARPS
 KEY_TILE = 128  # keys whose dK and dV a CTA sums at a time: 64 a team
-FUSED_HEAD_DIM = 128  # the most at which a team's registers hold both dK and dV
+FUSED_HEAD_DIM = 128  # the most at which a team's registers, or TMEM, hold both dK and dV
 JOB_STAGES = 4
 JOB_WORDS = 32
-PIECE_BYTES = 16 * 64 * 2  # a warp has two, through which its results leave
+PIECE_BYTES = 16 * 64 * 2  # on Hopper a warp has two, through which its results leave
+
+Buffers = dict[str, tuple[int, int, int]]
+"""Bytes, stages and alignment by name."""
+
+PIECES: Buffers = {"piece": (PIECE_BYTES, 2 * TEAM_WARPS, SWIZZLE_ALIGN)}
 
 Sizes = Mapping[str, str]
 """The extents of scratch, as arithmetic over the inputs' dimensions, `sm_count` and earlier ones."""
@@ -28,6 +35,7 @@ Sizes = Mapping[str, str]
 class BackwardPlan(HopperPlan):
     deterministic: bool  # always, and not only when a call asks
     visits_unseeing_rows: bool  # whether a Q tile that sees no key has a job all the same
+    needs_longest_list: bool = False  # of a pattern
     q_source: str = "smem"
     rescale_threshold: float = 0.0
 
@@ -37,14 +45,25 @@ class BackwardPlan(HopperPlan):
         return round_up(self.attention.head_dim_v, self.attention.element.mma_depth)
 
 
+def asked_of_hopper(spec: Spec) -> Backward:
+    asked = spec.backward or Backward()
+    if asked.tmem.regions:
+        raise Refusal(("backward", "tmem"), "sm_90a has no TMEM", fixes=[Fix(("backward",), {"tmem": None})])
+    return asked
+
+
+def is_narrow(attention: Attention) -> bool:
+    return max(attention.head_dim_qk, attention.head_dim_v) <= FUSED_HEAD_DIM
+
+
 def fuses(attention: Attention) -> bool:
     return not why_stored(attention)
 
 
 def why_stored(attention: Attention) -> str:
-    """What the fused family has no registers or SMEM for, if anything."""
+    """What Hopper's fused family has no registers or SMEM for, if anything."""
     causes = {
-        f"above head_dim {FUSED_HEAD_DIM}": max(attention.head_dim_qk, attention.head_dim_v) > FUSED_HEAD_DIM,
+        f"above head_dim {FUSED_HEAD_DIM}": not is_narrow(attention),
         "with a bias's gradient": attention.bias_gradient,
         "with a bias in fp32": attention.mask.tensor == "fp32",
         "with a bias and a softcap or a score": attention.biased and attention.adjusts_scores,
@@ -83,15 +102,15 @@ def with_small_kernels(plan: BackwardPlan, share_rows: str) -> tuple[Kernel, ...
     return (
         *[Kernel(name="list_sequences", scratch=(scratch("starts", "int32", "batch + 1", 5),))] * a.varlen,
         *listing_kernels(plan, plan.tile_q, KEY_TILE, by_group=True),
-        *[visitors_kernel(plan, KEY_TILE, notes_longest=not fuses(a))] * a.listed,
+        *[visitors_kernel(plan, KEY_TILE, notes_longest=plan.needs_longest_list)] * a.listed,
         Kernel(name="prepare_rows", scratch=prepared),
         plan,
         *[Kernel(name="sum_heads")] * bool(a.sink or a.parameters),
     )
 
 
-def lay_out(channels: Sequence[Channel], buffers: Mapping[str, tuple[int, int, int]]) -> MemoryMap:
-    """`buffers` are bytes, stages and alignment by name. The map may not fit."""
-    buffers = {"job": (4 * JOB_WORDS, JOB_STAGES, 16), **buffers, "piece": (PIECE_BYTES, 2 * TEAM_WARPS, SWIZZLE_ALIGN)}
+def lay_out(channels: Sequence[Channel], buffers: Buffers) -> MemoryMap:
+    """The map may not fit."""
+    buffers = {"job": (4 * JOB_WORDS, JOB_STAGES, 16), **buffers}
     requests = (Request(name, size, ("backward",), stages, align) for name, (size, stages, align) in buffers.items())
     return place(SMEM, [*barrier_requests(channels), *requests])

@@ -72,10 +72,8 @@ class Sm100Plan(Plan):
     def lead(self) -> int:
         """By how many steps Q K' goes ahead of P V. That takes room for the scores, and for any K that stays as V."""
         spare = self.channel("s").stages - self.teams
-        if self.p_in_s:  # one more stage spares Q K' the wait for the last P V
-            wanted = max(spare - 1, min(spare, 1))
-        else:
-            wanted = max(spare, 1)
+        # With P inside S, the third stage only spares Q K' the wait for the last P V.
+        wanted = max(spare - 1, min(spare, 1)) if self.p_in_s else max(spare, 1)
         kept = _MOST_LEAD if self.loads_v else self.channel("kv").stages - 2
         return min(wanted, kept, _MOST_LEAD if self.teams == 1 else 1)
 
