@@ -220,7 +220,7 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for each team's step, and `p` once a part."""
 
     q: Channel
     kv: Channel
@@ -263,12 +263,12 @@ def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader
         q_use += TEAMS
         for step in cutlass.range(tile.steps, unroll=1):
             key = tile.first_key(step)
+            keys = tile.keys(key)
             for part in cutlass.range(K_PARTS, unroll=1):
-                k.load(shared.kv, kv_use + part, shared.sK, tile.keys(key), part * K_SLOT_COLUMNS)
+                k.load(shared.kv, kv_use + part, shared.sK, keys, part * K_SLOT_COLUMNS)
             kv_use += K_PARTS
             for part in cutlass.range(V_PARTS, unroll=1):
-                keys = tile.keys(key + part * V_SLOT_KEYS)
-                v.load(shared.kv, kv_use + part, shared.sV, keys)
+                v.load(shared.kv, kv_use + part, shared.sV, tile.keys(key + part * V_SLOT_KEYS))
             kv_use += V_PARTS
         cursor = work.order.after(cursor)
 
@@ -1033,7 +1033,7 @@ def further(operand: Operand, depth: Int32) -> Operand:
 
 @cute.jit
 def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
-    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    """Issues c = a b, or c += a b. Unrolled further, its descriptors would not fit in the uniform registers."""
     for done in cutlass.range(0, depth - 63, 64, unroll=1):
         issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
     if cutlass.const_expr(depth % 64):

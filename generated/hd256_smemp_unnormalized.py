@@ -211,7 +211,7 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for each team's step, and `p` once a part."""
 
     q: Channel
     kv: Channel
@@ -944,7 +944,7 @@ def further(operand: Operand, depth: Int32) -> Operand:
 
 @cute.jit
 def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
-    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    """Issues c = a b, or c += a b. Unrolled further, its descriptors would not fit in the uniform registers."""
     for done in cutlass.range(0, depth - 63, 64, unroll=1):
         issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
     if cutlass.const_expr(depth % 64):

@@ -17,7 +17,7 @@ Warps
 
 Channels
     q       load -> mma             1 slot
-    kv      load -> mma             3 slots
+    kv      load -> mma             4 slots
     s       mma -> softmax          2 slots
     p       softmax -> mma          1 slot
     factor  softmax -> correction   1 slot
@@ -27,7 +27,7 @@ TMEM columns: 384 used, 512 allocated
     s       [0, 128)        2 x 64
     o       [128, 384)      256
 
-SMEM bytes: 215040 used of 232448
+SMEM bytes: 231424 used of 232448
     factors                 [0, 512)                512
     mailbox                 [512, 1024)             512
     q_barriers              [1024, 1040)            16
@@ -35,12 +35,12 @@ SMEM bytes: 215040 used of 232448
     p_barriers              [1072, 1088)            16
     factor_barriers         [1088, 1104)            16
     o_barriers              [1104, 1120)            16
-    kv_barriers             [1120, 1168)            48
-    tmem_address            [1168, 1172)            4
+    kv_barriers             [1120, 1184)            64
+    tmem_address            [1184, 1188)            4
     q                       [2048, 67584)           65536
     p                       [67584, 83968)          16384
-    o                       [83968, 116736)         4 x 8192
-    kv                      [116736, 215040)        3 x 32768
+    o                       [83968, 100352)         4 x 4096
+    kv                      [100352, 231424)        4 x 32768
 """
 
 from __future__ import annotations
@@ -97,9 +97,9 @@ OTHER_REGISTERS = 160
 PADDED_QK = 512
 PV_COLUMNS = 256  # of one MMA
 PV_MMAS = 2
-STAGING_COLUMNS = 128  # of O, on their way out through SMEM
+STAGING_COLUMNS = 64  # of O, on their way out through SMEM
 
-# P is handed over in parts.
+# P is handed over whole.
 PART_KEYS = 64  # of a thread
 P_PARTS = 1
 
@@ -121,7 +121,7 @@ S_STAGES = 2
 P_STAGES = 1
 
 # SMEM, in bytes.
-KV_STAGES = 3
+KV_STAGES = 4
 SMEM_FACTORS = 0
 SMEM_MAILBOX = 512
 SMEM_Q_BARRIERS = 1024
@@ -130,15 +130,15 @@ SMEM_P_BARRIERS = 1072
 SMEM_FACTOR_BARRIERS = 1088
 SMEM_O_BARRIERS = 1104
 SMEM_KV_BARRIERS = 1120
-SMEM_TMEM_ADDRESS = 1168
+SMEM_TMEM_ADDRESS = 1184
 SMEM_Q = 2048
 SMEM_P = 67584
 SMEM_O = 83968
-SMEM_KV = 116736
-SMEM_BYTES = 215040
+SMEM_KV = 100352
+SMEM_BYTES = 231424
 Q_SLOT_BYTES = 65536
 P_SLOT_BYTES = 16384
-O_SLOT_BYTES = 8192
+O_SLOT_BYTES = 4096
 KV_SLOT_BYTES = 32768
 
 
@@ -226,7 +226,7 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the roles share. `s`, `factor` and `o` are used once for every ROWS x TILE_KV scores, and `p` once a part."""
+    """What the roles share. `s`, `factor` and `o` are used once for each team's step, and `p` once a part."""
 
     q: Channel
     kv: Channel
@@ -273,27 +273,20 @@ def load(work: Work, shared: Shared, q: TileLoader, k: TileLoader, v: TileLoader
         q_use += 1
         for step in cutlass.range(tile.steps, unroll=1):
             key = tile.first_key(step)
+            keys = tile.keys(key + pair_rank() * K_SLOT_KEYS)
             for part in cutlass.range(K_PARTS, unroll=1):
-                k.load(
-                    shared.kv,
-                    kv_use + part,
-                    shared.sK,
-                    tile.keys(key + pair_rank() * K_SLOT_KEYS),
-                    part * K_SLOT_COLUMNS,
-                )
+                k.load(shared.kv, kv_use + part, shared.sK, keys, part * K_SLOT_COLUMNS)
             kv_use += K_PARTS
             if v_key >= 0:
                 for part in cutlass.range(V_PARTS, unroll=1):
-                    keys = v_tile.keys(v_key)
-                    v.load(
-                        shared.kv, kv_use + part, shared.sV, keys, part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2)
-                    )
+                    column = part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2)
+                    v.load(shared.kv, kv_use + part, shared.sV, v_tile.keys(v_key), column)
                 kv_use += V_PARTS
             v_tile, v_key = tile, key
         cursor = work.order.after(cursor)
     for part in cutlass.range(V_PARTS, unroll=1):
-        keys = v_tile.keys(v_key)
-        v.load(shared.kv, kv_use + part, shared.sV, keys, part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2))
+        column = part * PV_COLUMNS + pair_rank() * (PV_COLUMNS // 2)
+        v.load(shared.kv, kv_use + part, shared.sV, v_tile.keys(v_key), column)
 
 
 @cute.jit
@@ -1117,7 +1110,7 @@ def further(operand: Operand, depth: Int32) -> Operand:
 
 @cute.jit
 def issue_gemm(umma: Constexpr, c: cute.Pointer, a: Constexpr, b: Constexpr, depth: Constexpr, add: Boolean) -> None:
-    """Issues c = a b, or c += a b. Unrolled further, it would need more descriptors than there are uniform registers."""
+    """Issues c = a b, or c += a b. Unrolled further, its descriptors would not fit in the uniform registers."""
     for done in cutlass.range(0, depth - 63, 64, unroll=1):
         issue_mmas(umma, c, further(a, done), further(b, done), 4, add | (done > 0))
     if cutlass.const_expr(depth % 64):

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# The default at head_dim 256: two stages of S, each overwritten by its P.
+# The default at head_dim 256: a pair of CTAs, with two stages of S, each overwritten by its P.
 arch: sm_100a
 dtype: fp16
 head_dim: 256

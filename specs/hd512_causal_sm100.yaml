@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# O alone would fill TMEM, so one launch covers V in two slices of 256 columns.
+# The default above head_dim 256: a pair of CTAs with 64 rows each, whose O takes half of TMEM.
 arch: sm_100a
 dtype: bf16
 head_dim: 512

@@ -8,21 +8,30 @@ A mutant lacks one wait or fence, or has one TMEM offset moved by a column.
 
 import argparse
 import ast
+import multiprocessing
 import re
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from fmhagen.cli.compile import compile_all
 from fmhagen.emulate import schedules_for, under
 from fmhagen.loading.sources import module_of, target_of
+from fmhagen.runtime.errors import KernelError
+from fmhagen.runtime.interface import Direction
 from fmhagen.runtime.module import Module
 from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.runtime.store.target import Target
 
-KERNELS = ("hd256_smemp", "hd128_tmemp")
-CASES = ("many_tiles", "growing_maximum")
+KERNELS: dict[str, Direction] = {
+    "hd128_tmemp": "forward",
+    "hd512_causal_sm100": "forward",
+    "hd128_train_sm100": "backward",
+}
+CASES = {"forward": ("many_tiles", "growing_maximum"), "backward": ("many_tiles", "few_key_tiles")}
+PROCESSES = 12
 FLOOR = 0.9
 
 
@@ -36,10 +45,14 @@ def target_for(name: str, text: str) -> Target:
     return target_of(Module.parse(name, text), emulate=True)
 
 
+def original(kernel: str) -> Target:
+    return target_of(module_of(kernel, KERNELS[kernel]), emulate=True)
+
+
 def mutants_of(kernel: str) -> Iterator[Mutant]:
-    text = module_of(kernel).text
+    text = original(kernel).module.text
     for number, (change, mutated) in enumerate([*removals(text), *shifts(text)]):
-        yield Mutant(f"{kernel}: {change}", target_for(f"{kernel}_{number}", mutated))
+        yield Mutant(change, target_for(f"{kernel}_{number}", mutated))
 
 
 def removals(text: str) -> Iterator[tuple[str, str]]:
@@ -49,7 +62,7 @@ def removals(text: str) -> Iterator[tuple[str, str]]:
         if isinstance(function, ast.FunctionDef) and len(function.body) - bool(ast.get_docstring(function)) > 1:
             for node in ast.walk(function):
                 match node:
-                    case ast.Expr(ast.Call(callee)) if re.search(r"wait|fence|\.sync_", ast.unparse(callee)):
+                    case ast.Expr(ast.Call(callee)) if re.search(r"wait|fence|sync_|\.barrier$", ast.unparse(callee)):
                         nothing = f"{' ' * node.col_offset}pass\n"
                         mutated = [*lines[: node.lineno - 1], nothing, *lines[node.end_lineno :]]
                         yield f"{function.name} without {ast.unparse(node)}", "".join(mutated)
@@ -57,7 +70,7 @@ def removals(text: str) -> Iterator[tuple[str, str]]:
 
 def shifts(text: str) -> Iterator[tuple[str, str]]:
     """Each use of an offset on its own, and each definition, which moves all of its uses together."""
-    for match in re.finditer(r"^TMEM_[SPO] = \d+|(?<=\+ )TMEM_[SPO]\b", text, re.M):
+    for match in re.finditer(r"^TMEM_[A-Z]{1,2} = \d+|(?<=\+ )TMEM_[A-Z]{1,2}\b", text, re.M):
         functions = re.findall(r"^def (\w+)", text[: match.start()], re.M)
         where = "everywhere" if "=" in match[0] else f"in {functions[-1]}"
         yield f"{match[0]} + 1 {where}", f"{text[: match.end()]} + 1{text[match.end() :]}"
@@ -71,41 +84,48 @@ def first_miss(bundle: Bundle, target: Target) -> str | None:
     from fmhagen.runtime.loader import load_target
     from fmhagen.verify import verify
 
-    kernel = load_target(target, bundle.folder)
+    kernel, cases = load_target(target, bundle.folder), CASES[target.module.interface.direction]
     for schedule in schedules_for(target.module.constants):
         with under(schedule):
-            for outcome in verify(kernel, CASES):
-                if outcome.misses:
-                    fault = re.search(r"emulated with the schedule '.*?': (.*)", outcome.misses[-1], re.S)
-                    return f"{schedule.name}: {' '.join(fault[1].split()) if fault else 'wrong result'}"
+            try:
+                misses = next(filter(None, (each.misses for each in verify(kernel, cases))), None)
+            except KernelError:
+                return f"{schedule.name}: a fault of the GPU"
+        if misses:
+            fault = re.search(r"emulated with the schedule '.*?': (.*)", misses[-1], re.S)
+            return f"{schedule.name}: {' '.join(fault[1].split()) if fault else 'wrong result'}"
     return None
 
 
-def compile_mutants(bundle: Bundle) -> int:
-    targets = [target_of(kernel, emulate=True) for kernel in KERNELS]
-    return int(not compile_all([*targets, *(m.target for kernel in KERNELS for m in mutants_of(kernel))], bundle))
+def compile_mutants(bundle: Bundle, kernel: str) -> bool:
+    return compile_all([original(kernel), *(mutant.target for mutant in mutants_of(kernel))], bundle)
 
 
-def run_mutants(bundle: Bundle) -> int:
-    verdicts = []
-    for kernel in KERNELS:
-        original = target_of(kernel, emulate=True)
-        if miss := first_miss(bundle, original):
+def run_mutants(bundle: Bundle, kernel: str) -> bool:
+    """Each runs in a process of its own, which it may ruin."""
+    sound, mutants, verdicts = original(kernel), list(mutants_of(kernel)), []
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fmhagen.verify", "fmhagen.runtime.loader"])
+    with ProcessPoolExecutor(PROCESSES, context, max_tasks_per_child=1) as pool:
+        first, *runs = [pool.submit(first_miss, bundle, target) for target in (sound, *(m.target for m in mutants))]
+        if miss := first.result():
             sys.exit(f"{kernel} fails as it is: {miss}")
-        for mutant in mutants_of(kernel):
-            lints = lint_codes(bundle, mutant.target) - lint_codes(bundle, original)
-            miss = first_miss(bundle, mutant.target)
+        for mutant, run in zip(mutants, runs, strict=True):
+            lints, miss = lint_codes(bundle, mutant.target) - lint_codes(bundle, sound), run.result()
             verdicts.append((bool(miss), bool(lints)))
             print(f"{'caught  ' if miss or lints else 'SURVIVED'} {mutant.change}")
             print(f"         emulator: {miss or 'nothing'}; lints: {', '.join(sorted(lints)) or 'nothing'}", flush=True)
     caught, (by_emulator, by_lints) = sum(map(any, verdicts)), map(sum, zip(*verdicts, strict=True))
-    print(f"{caught} of {len(verdicts)} caught: {by_emulator} by the emulator, {by_lints} by the lints")
-    return int(caught < FLOOR * len(verdicts))
+    print(f"{sound}: {caught} of {len(verdicts)} caught, {by_emulator} by the emulator and {by_lints} by the lints")
+    return caught >= FLOOR * len(verdicts)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=["compile", "run"])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", action="append", choices=list(KERNELS), help="may be repeated")
     arguments = parser.parse_args()
-    sys.exit((compile_mutants if arguments.step == "compile" else run_mutants)(Bundle(arguments.folder)))
+    step = compile_mutants if arguments.step == "compile" else run_mutants
+    passed = [step(Bundle(arguments.folder), kernel) for kernel in arguments.only or KERNELS]
+    sys.exit(int(not all(passed)))

@@ -8,7 +8,7 @@ fmhagen verify FOLDER --emulate --bundle BUNDLE
 import argparse
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,32 @@ from fmhagen.runtime.interface import Direction
 
 Values = dict[str, Any]
 
-# Q tiles, stages of S, and where P is.
-LAYOUTS = [(*shape, p) for shape in [(2, 2), (1, 2), (1, 1)] for p in ("inside s", "tmem", "smem")]
+Kind = Callable[[Sm100Plan], bool]
+
+
+def _laid_out(teams: int, s_stages: int, p: str) -> Kind:
+    return lambda plan: _layout_of(plan) == (teams, s_stages, p) and plan.shape.rows == 128
+
+
+def _shaped(ctas: int, tile_q: int) -> Kind:
+    return lambda plan: (plan.cta_group, plan.tile_q) == (ctas, tile_q)
+
+
+KINDS: list[Kind] = [
+    *(_laid_out(*shape, p) for shape in [(2, 2), (1, 2), (1, 1)] for p in ("inside s", "tmem", "smem")),
+    *(_shaped(*shape) for shape in [(2, 256), (2, 128), (2, 64), (1, 64)]),
+    lambda plan: plan.lead > 1,
+    lambda plan: plan.q_source == "tmem",
+]
+BACKWARD_LAYOUTS: list[Values | None] = [
+    None,
+    {"p": {"reuses": "s"}},
+    {"dv": {"at": 0}, "dq": {"reuses": "dp"}},
+    {"dp": {"at": 384}, "s": {"at": 32}, "p": {"reuses": "s", "at": 64}, "dq": {"reuses": "dp"}},
+    {"sums": {"stages": 1}},
+    {"dp": {"reuses": "sums"}, "s": {"reuses": "sums"}},
+    {"s": {"at": 0}, "dp": {"at": 384}},
+]
 CONDITIONS: list[Values] = [
     {"where": "doc[q_pos] == doc[k_pos]", "labels": ["doc"]},
     {"where": "k_pos <= q_pos or k_pos < prefix[q_pos]", "labels": ["prefix"]},
@@ -42,17 +66,21 @@ def random_specs(arch: str, seed: int = 0) -> Iterator[Values]:
 
 
 def accepted_specs(arch: str, seed: int = 0) -> Iterator[Values]:
-    """On sm_100a they take the kinds of TMEM layout in turn, so that a short list misses none."""
-    wanted = itertools.cycle(LAYOUTS)
-    layout = next(wanted)
-    for values in random_specs(arch, seed):
+    """On Blackwell they take the kinds of kernel in turn, so that a short list misses none."""
+    return _of_each_kind(random_specs(arch, seed))
+
+
+def _of_each_kind(specs: Iterator[Values]) -> Iterator[Values]:
+    wanted = itertools.cycle(KINDS)
+    is_wanted = next(wanted)
+    for values in specs:
         try:
             plan = make_program(Spec.model_validate(values)).main
         except Refusal:
             continue
-        if not isinstance(plan, Sm100Plan) or _layout_of(plan) == layout:
+        if not isinstance(plan, Sm100Plan) or is_wanted(plan):
             yield values
-            layout = next(wanted)
+            is_wanted = next(wanted)
 
 
 def masked_specs(arch: str, seed: int = 0) -> Iterator[Values]:
@@ -66,17 +94,23 @@ def masked_specs(arch: str, seed: int = 0) -> Iterator[Values]:
             yield values
 
 
-def backward_specs(seed: int = 0, masks: bool = False) -> Iterator[Values]:
-    """Those of sm_90a that are also accepted with a backward module."""
+def backward_specs(arch: str, seed: int = 0, masks: bool = False) -> Iterator[Values]:
+    """Those that are also accepted with a backward module."""
     rng = random.Random(f"backward {seed}")
-    for values in (masked_specs if masks else accepted_specs)("sm_90a", seed):
-        tiler = {"q": rng.choice([None, None, 64, 128]), "kv": rng.choice([None, None, 128, 256])}
-        asked = {"deterministic": rng.choice([None, None, True]), "tiler": tiler, "stages": rng.choice([None, 2, 3])}
-        if masks and values["mask"].get("tensor", "bool") != "bool":
-            asked["bias"] = rng.choice([None, True])
-        values = values | {"backward": _without_gaps(asked) or True}
-        if _plans(values, "backward"):
-            yield values
+    for values in (masked_specs if masks else accepted_specs)(arch, seed):
+        for _ in range(1 if arch == "sm_90a" else 4):  # on Blackwell, many a guess at its TMEM is refused
+            asked = _backward(rng, arch)
+            if masks and values["mask"].get("tensor", "bool") != "bool":
+                asked["bias"] = rng.choice([None, True])
+            if _plans(both := values | {"backward": _without_gaps(asked) or True}, "backward"):
+                yield both
+                break
+
+
+def _backward(rng: random.Random, arch: str) -> Values:
+    tiler = {"q": rng.choice([None, None, 64, 128]), "kv": rng.choice([None, None, 128, 256])}
+    asked = {"deterministic": rng.choice([None, None, True]), "tiler": tiler, "stages": rng.choice([None, 2, 3])}
+    return asked if arch == "sm_90a" else asked | {"tiler": None, "tmem": rng.choice(BACKWARD_LAYOUTS)}
 
 
 def _plans(values: Values, direction: Direction) -> bool:
@@ -95,7 +129,10 @@ def _spec(rng: random.Random, arch: str) -> Values:
     def maybe(chance: float, *options: object) -> object:
         return rng.choice(options) if rng.random() < chance else None
 
-    blackwell = arch == "sm_100a"
+    def on_blackwell(chance: float, *options: object) -> object:
+        return maybe(chance, *options) if blackwell else None
+
+    blackwell = arch != "sm_90a"
     qk, v = _head_dims(rng)
     window = {"left": maybe(0.7, 0, 1, 100, 300), "right": maybe(0.7, 0, 0, 70), "align": maybe(0.4, "top_left")}
     return {
@@ -107,16 +144,16 @@ def _spec(rng: random.Random, arch: str) -> Values:
         "cache": maybe(0.3, "padded", "paged"),
         "decode": maybe(0.2, True),
         "tiler": {
-            "q": maybe(0.4, 128, 256) if blackwell else maybe(0.3, 64, 128, 192),
-            "kv": maybe(0.4, 64, 128) if blackwell else maybe(0.3, 32, 64, 80, 128, 176),
+            "q": maybe(0.5, 64, 128, 256) if blackwell else maybe(0.3, 64, 128, 192),
+            "kv": maybe(0.5, 16, 48, 64, 64, 96, 128, 128, 176, 256) if blackwell else maybe(0.3, 32, 64, 80, 128, 176),
             "v": maybe(0.15 if blackwell else 0.02, 64, 128, 256),
         },
         "operands": {
-            "q": maybe(0.02 if blackwell else 0.3, "smem", "rmem"),
+            "q": maybe(0.2, "tmem", "tmem", "smem", "rmem") if blackwell else maybe(0.3, "smem", "rmem"),
             "p": maybe(0.4, "smem", "smem", "tmem" if blackwell else "rmem"),
             "v": maybe(0.15, "k"),
         },
-        "tmem": _tmem(rng) if rng.random() < (0.8 if blackwell else 0.02) else None,
+        "tmem": _tmem(rng) if rng.random() < (0.6 if blackwell else 0.02) else None,
         "smem": {"kv": {"stages": maybe(0.4, 1, 2, 3, 4, 5, 7)}},
         "softmax": {
             "normalize": maybe(0.2, False),
@@ -127,7 +164,11 @@ def _spec(rng: random.Random, arch: str) -> Values:
             "softcap": maybe(0.2, 5, 30),
             "score": maybe(0.15, "score - abs(q_pos - k_pos) / 64", "score * (1 + head / 8)"),
         },
-        "schedule": {"cluster": maybe(0.02 if blackwell else 0.3, 1, 2)},
+        "schedule": {
+            "cluster": maybe(0.02 if blackwell else 0.3, 1, 2),
+            "cta_group": on_blackwell(0.4, 1, 2, 2),
+            "order": on_blackwell(0.4, "dynamic", "planned"),
+        },
     }
 
 
@@ -143,7 +184,7 @@ def _tmem(rng: random.Random) -> Values:
     regions: Values = {
         name: {"at": 32 * rng.randrange(13) if pinned and rng.random() < 0.8 else None} for name in rng.sample("spo", 3)
     }
-    regions["s"]["stages"] = rng.choice([1, 2, 2, None])
+    regions["s"]["stages"] = rng.choice([1, 2, 3, 4, None])
     if rng.random() < 0.4:
         start = regions["s"]["at"]
         regions["p"] = {"reuses": "s", "at": None if start is None else start + 32 * rng.randrange(3)}
@@ -162,15 +203,14 @@ def _without_gaps(values: Any) -> Any:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
-    kind.add_argument("--backward", action="store_true", help="sm_90a specs that have a backward module")
+    parser.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
+    parser.add_argument("--backward", action="store_true", help="each with a backward module")
     parser.add_argument("--masks", action="store_true", help="each with a condition, an attn_mask or indices")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     forward = (masked_specs if arguments.masks else accepted_specs)(arguments.arch, arguments.seed)
-    specs = backward_specs(arguments.seed, arguments.masks) if arguments.backward else forward
+    specs = backward_specs(arguments.arch, arguments.seed, arguments.masks) if arguments.backward else forward
     for number, spec in enumerate(itertools.islice(specs, arguments.count)):
         (arguments.folder / f"random_{number:02}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 Arch = Literal["sm_100a", "sm_103a", "sm_90a"]
+Card = Literal["B200", "B300", "H100", "H200"]  # those that editors offer
 DType = Literal["bf16", "fp16"]
 Align = Literal["bottom_right", "top_left"]
 Function = Literal["exp", "sigmoid", "relu"]
@@ -244,9 +245,8 @@ class Backward(Section):
 class Spec(Section):
     """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
 
-    arch: Annotated[Arch, Word] = key(
-        ...,
-        "The GPU: `sm_90a` is Hopper (`H100`, `H200`), and `sm_100a` (`B200`) and `sm_103a` (`B300`) are Blackwell.",
+    arch: Annotated[Arch, BeforeValidator(_word, json_schema_input_type=Literal[Arch, Card])] = key(
+        ..., "The GPU, or a card's name. `sm_90a` is Hopper, and `sm_100a` (B200) and `sm_103a` (B300) are Blackwell."
     )
     dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
     head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")

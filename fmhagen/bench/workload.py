@@ -184,7 +184,7 @@ def backward_of(kernel: BackwardKernel, given: Tensors, deterministic: bool = Fa
 
 def torch_backwards(interface: Interface, inputs: Inputs, d_out: torch.Tensor) -> dict[str, Backward]:
     """The backward passes of `torch_backends`."""
-    if not _is_plain(interface, inputs):
+    if not is_plain(interface, inputs):
         return {}
     d_out = d_out.view(*inputs.q.shape[:3], -1)
     calls = {name: sdpa_backward(backend, inputs, interface.mask, d_out) for name, backend in BACKENDS.items()}
@@ -193,13 +193,13 @@ def torch_backwards(interface: Interface, inputs: Inputs, d_out: torch.Tensor) -
 
 def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]:
     """Those of torch's fused backends that compute what the interface describes."""
-    if not _is_plain(interface, inputs):
+    if not is_plain(interface, inputs):
         return {}
     calls = {name: sdpa(backend, inputs, interface.mask) for name, backend in BACKENDS.items()}
     return {name: call for name, call in calls.items() if call}
 
 
-def _is_plain(interface: Interface, inputs: Inputs) -> bool:
+def is_plain(interface: Interface, inputs: Inputs) -> bool:
     changed = interface.softcap or interface.score or interface.where or interface.pointwise
     return not (inputs.others or changed or inputs.keys)
 

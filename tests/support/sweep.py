@@ -1,8 +1,8 @@
 """Seeded specs in which every value of each feature meets every value of every other, on both architectures.
-Hopper's come a second time, in the dynamic and planned orders.
+Each architecture's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
-the sweep of specs that have a backward module, which only Hopper has. With `--masks` it writes those with a
+the sweep of specs that have a backward module, on Hopper. With `--masks` it writes those with a
 condition, an attn_mask or indices, and with `--weights` those with a sigmoid, a ReLU or a fixed maximum.
 """
 
@@ -92,12 +92,16 @@ MASKED = (
     ("sm_90a", ["fp32"], "band", {"head_dim": 128, "schedule": {"order": "dynamic"}}),
     ("sm_90a", ["heads"], "causal", _LATENT | {"cache": "padded", "decode": True}),
     ("sm_90a", ["indices"], "none", _SHARED | {"cache": "paged"}),
-    ("sm_100a", ["documents"], "causal", {"head_dim": 128, "batch": "varlen"}),
-    ("sm_100a", ["bool", "heads"], "none", {"head_dim": 64}),
+    ("sm_100a", ["documents"], "causal", {"head_dim": 128, "batch": "varlen", "backward": True}),
+    ("sm_100a", ["bool", "heads"], "none", {"head_dim": 64, **_EXACT}),
     ("sm_100a", ["bias"], "window", {"head_dim": 256, "cache": "paged", "decode": True}),
-    ("sm_100a", ["fp32", "images"], "top_left", {"head_dim": 512, "cache": "padded"}),
+    ("sm_100a", ["fp32", "images"], "top_left", {"head_dim": 512, "cache": "padded", **_BIAS}),
     ("sm_100a", ["indices"], "causal", _LATENT | {"batch": "varlen", "cache": "paged"}),
-    ("sm_100a", ["indices"], "none", {"head_dim": 128}),
+    ("sm_100a", ["indices"], "none", {"head_dim": 128, "backward": True}),
+    ("sm_100a", ["bias"], "causal", {"head_dim": 104, **_BIAS}),
+    ("sm_100a", ["bool", "prefix"], "left", {"head_dim": 256, "schedule": {"order": "dynamic"}, "backward": True}),
+    ("sm_100a", ["indices"], "window", _LATENT | {"batch": "varlen", "backward": True}),
+    ("sm_100a", ["two labels"], "causal", {"head_dim": 128, **_PLANNED}),
 )
 _BANDS = {**MASKS, "none": {}, "causal": {"right": 0}, "left": {"left": 300}, "top_left": {"align": "top_left"}}
 _FP16, _HOPPER, _BLACKWELL = {"dtype": "fp16"}, {"arch": "sm_90a", "backward": True}, {"arch": "sm_100a"}
@@ -112,9 +116,11 @@ WEIGHED = (
     (_SIGMOID | {"softcap": 30}, _HOPPER | _FP16 | {"head_dim": 512, "mask": {"tensor": "fp32"}} | _BIAS),
     (_RELU, _HOPPER | _SHARED | {"mask": MASKS["window"], "cache": "padded", "schedule": {"order": "planned"}}),
     ({"offset": 12, "normalize": False}, _HOPPER | {"head_dim": 328}),
-    (_SIGMOID | {"offset": 3}, _BLACKWELL | {"head_dim": 128, "mask": "causal", "batch": "varlen"}),
+    (_SIGMOID | {"offset": 3}, _BLACKWELL | {"head_dim": 128, "mask": "causal", "batch": "varlen", "backward": True}),
     (_RELU, _BLACKWELL | _LATENT | {"cache": "paged", "mask": {"indices": True}}),
     ({"offset": -3, "sink": True}, _BLACKWELL | {"head_dim": 64, "mask": MASKS["window"]}),
+    (_RELU | _ALIBI, _BLACKWELL | {"head_dim": 328, "mask": {"tensor": "bf16"}} | _BIAS),
+    ({"offset": 2}, {"arch": "sm_103a", "head_dim": 512, "mask": "causal", "backward": True}),
 )
 
 
@@ -209,9 +215,9 @@ def backward_specs():
     }
 
 
-def dealt_spec(choice, index):
-    """A Hopper spec again, with its tiles dealt on the GPU. Every other paged cache has pages of any size."""
-    values = spec("sm_90a", choice, index)
+def dealt_spec(arch, choice, index):
+    """A spec again, with its tiles dealt on the GPU. Every other paged cache has pages of any size."""
+    values = spec(arch, choice, index)
     if choice["cache"] == "paged" and index % 2:
         values["tiler"] = {"page": 1}
     if choice["batch"] == "dense" and index % 3:
@@ -222,7 +228,8 @@ def dealt_spec(choice, index):
 def specs():
     """Each spec's text, by name."""
     values = {f"{arch}_{i:02}": spec(arch, choice, i) for arch in ARCHS for i, choice in enumerate(choices(arch))}
-    values |= {f"dealt_{i:02}": dealt_spec(choice, i) for i, choice in enumerate(choices("sm_90a"))}
+    for arch in ARCHS:
+        values |= {f"dealt_{arch}_{i:02}": dealt_spec(arch, choice, i) for i, choice in enumerate(choices(arch))}
     return {f"sweep_{name}": yaml.safe_dump(each, sort_keys=False) for name, each in values.items()}
 
 

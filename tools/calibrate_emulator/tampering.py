@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+_MMA = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)"
+
 
 def shift_a_descriptor(ptx: str) -> str:
     """Start the B operand of one MMA 32 bytes late."""
@@ -24,6 +26,11 @@ def signal_the_leader_alone(ptx: str) -> str:
     return re.sub(r"(tcgen05\.commit\S+multicast\S+\s+\[[^]]*\]),[^;]*;", r"\1, 1;", ptx)
 
 
+def shift_every_descriptor(ptx: str) -> str:
+    """Read the B operand of every MMA 32 bytes from its place."""
+    return re.sub(_MMA, r"{ .reg .b64 other; xor.b64 other, \2, 2; \1other\3 }", ptx)
+
+
 def shift_the_copies(ptx: str) -> str:
     """Copy into TMEM from 32 bytes further on."""
     copy = r"((?:@\S+ )?tcgen05\.cp\S+\s+\[[^]]*\], )([^;]+);"
@@ -32,7 +39,7 @@ def shift_the_copies(ptx: str) -> str:
 
 def _with_descriptor(ptx: str, operation: str, operand: int) -> str:
     """Changes the last MMA in the text. The first may work on scores that are all masked."""
-    *_, mma = re.finditer(r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, )([^,]+)([^;]*;)", ptx)
+    *_, mma = re.finditer(_MMA, ptx)
     changed = f"{{ .reg .b64 other; {operation} other, {mma[2]}, {operand:#x}; {mma[1]}other{mma[3]} }}"
     return ptx[: mma.start()] + changed + ptx[mma.end() :]
 
@@ -41,5 +48,5 @@ TAMPERINGS: dict[str, tuple[Callable[[str], str], ...]] = {
     "fa4_d128": (shift_a_descriptor, shift_tmem_stores, swap_the_swizzle),
     "fa4_pair": (signal_the_leader_alone,),
     "fa4_latent": (shift_the_copies,),
-    "ffpa_d512": (swap_the_swizzle,),
+    "ffpa_d512": (shift_every_descriptor,),
 }

@@ -45,7 +45,9 @@ def add_row(values: cute.Tensor, sums: cute.Pointer) -> None:
     """Atomically, in L2."""
     add = "red.relaxed.gpu.global.add.v4.f32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
     for i in range(0, cute.size(values), 4):
-        cute.arch.inline_ptx(add, read_only_args=[own_sums(sums, i).iterator.toint(), *(values[i + j] for j in range(4))])
+        cute.arch.inline_ptx(
+            add, read_only_args=[own_sums(sums, i).iterator.toint(), *(values[i + j] for j in range(4))]
+        )
 
 
 class Carry(NamedTuple):
@@ -98,7 +100,7 @@ def by_row(facts: cute.Tensor, first: Int32, count: int) -> cute.TensorSSA:
 
 
 def add_column(values: cute.Tensor, sums: Int64, column: Int32, exists: Boolean) -> None:
-    """Adds `values[i]` to the sums at the address that lane i has, unless that is negative. A warp fills a whole line."""
+    """Adds `values[i]` to the sums at the address that lane i has, unless that is negative. A warp fills a line."""
     add = "{ .reg .pred wanted; mov.pred wanted, {$r0}; @wanted red.relaxed.gpu.global.add.f32 [{$r1}], {$r2}; }"
     for i in range(cute.size(values)):
         row = cute.arch.shuffle_sync(sums, i)

@@ -47,7 +47,9 @@ def place_regions(spec: Spec, needs: Mapping[str, Need], stages: Sequence[int], 
     return allocate(TMEM, _with_offsets(last, needs), spec.arch, fixes=fixes)
 
 
-def _layouts(given: Mapping[str, TmemRegion], needs: Mapping[str, Need], stages: Sequence[int]) -> Iterator[list[Request]]:
+def _layouts(
+    given: Mapping[str, TmemRegion], needs: Mapping[str, Need], stages: Sequence[int]
+) -> Iterator[list[Request]]:
     """A region that the spec names reuses only what it says."""
     names = list(dict.fromkeys([*given, *needs]))
     options = [[given[name].reuses] if name in given else needs[name].hosts for name in names]
@@ -67,6 +69,8 @@ def _with_offsets(requests: Sequence[Request], needs: Mapping[str, Need]) -> lis
         if not request.reuses or (offset := needs[request.name].offset) is None:
             return request
         cause = f"inside {request.reuses}, so that each team overwrites only its own scores"
-        return replace(request, at=choose((*request.key, "at"), request.at, [hosts[request.reuses].start + offset], cause)[0])
+        return replace(
+            request, at=choose((*request.key, "at"), request.at, [hosts[request.reuses].start + offset], cause)[0]
+        )
 
     return list(map(pinned, requests))

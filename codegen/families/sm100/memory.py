@@ -168,8 +168,9 @@ def _staging_widths(shape: Shape) -> list[int]:
     if not shape.attention.tiled_output:
         return []
     block = shape.attention.element.swizzle_columns
-    run = shape.o_columns if shape.row_threads == 1 else shape.pv_mma_columns // 2  # of a row, that a thread has
-    return [columns for columns in (2 * block, block) if run % columns == 0]
+    if shape.row_threads == 2:  # a thread has runs of half an MMA's columns, and the ring needs the room
+        return [block] * (shape.pv_mma_columns // 2 % block == 0)
+    return [columns for columns in (2 * block, block) if shape.o_columns % columns == 0]
 
 
 def _smem_requests(

@@ -78,6 +78,10 @@ def shapes(spec: Spec, attention: Attention) -> Iterator[Shape]:
         if p_source == "smem":
             refuse_if_set(("tmem", "p"), spec.tmem.regions.get("p"), "P is in SMEM")
         tile_v, ctas = _tile_v(spec, attention, folded), _ctas(spec, attention, tile_q)
+        if attention.planned and tile_v < attention.head_dim_v:
+            fixes = [Fix(("tiler",), {"q": HALF_ROWS, "v": None}), Fix(("tiler",), {"v": None})]
+            message = f"a planned order takes V whole, and {where} this one is in slices of {tile_v} columns"
+            raise Refusal(("schedule", "order"), message, fixes=fixes)
         tiles_kv = _tiles_kv(spec, attention, ctas, folded)
         if attention.v_is_k and ctas == 1 and tile_v == attention.head_dim_v:
             # With fewer than three slots Q K' cannot go ahead of P V, which a pinned layout counts on.
@@ -130,7 +134,8 @@ def _ctas(spec: Spec, attention: Attention, tile_q: int) -> int:
 def _tiles_kv(spec: Spec, attention: Attention, ctas: int, folded: bool) -> Sequence[int]:
     key, asked = ("tiler", "kv"), spec.tiler.kv
     if asked is None:
-        return [128] if _is_pinned(spec) else [128, 64]
+        is_heavy = not folded and (attention.biased or (attention.listed and attention.adjusts_scores))
+        return [128] if _is_pinned(spec) else [64] if is_heavy else [128, 64]  # 128 such scores a thread would spill
     if folded and ctas == 1:
         return choose(key, asked, WS_COLUMNS, "for one CTA with 64 rows")
     step, cause = 16, f"on {spec.arch}"

@@ -16,8 +16,8 @@ TILE_Q = TMEM_LANES
 LOAD = Role("load", 0, 1, 48, "draws the jobs, and loads with TMA")
 MMA = Role("mma", 1, 1, 48, "issues S, dP, dV, dK and dQ; owns TMEM")
 IDLE = Role("idle", 2, 2, 48, "fill the warpgroup, which gives up its registers together")
-DERIVE = Role("derive", 4, TEAM_WARPS, 144, "P and dS, a thread to a key and 64 queries a team; writes dK and dV")
-ADD = Role("add", 12, WARPGROUP_WARPS, 176, "adds each step's dQ to the sums")
+DERIVE = Role("derive", 4, TEAM_WARPS, 152, "P and dS, a thread to a key and 64 queries a team; writes dK and dV")
+ADD = Role("add", 12, WARPGROUP_WARPS, 160, "adds each step's dQ to the sums")
 
 
 def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
@@ -49,7 +49,7 @@ def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
         tmem=place_regions(spec, needs, [1], where),
         sizes=tuple(fused_sizes(attention, TILE_Q, WARP, ADD.warps).items()),
         scratch=(
-            scratch("query_sums", "fp32", "heads_q", "pieces", WARP * attention.head_dim_qk),
+            scratch("query_sums", "fp32", "heads_q", "pieces", WARP * qk),
             scratch("key_sums", "fp32", "shared_tiles", KEY_TILE * (qk + v)),
         ),
     )

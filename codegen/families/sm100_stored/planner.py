@@ -52,4 +52,6 @@ def _channels(tmem: MemoryMap, stages: int) -> tuple[Channel, ...]:
 
 def _smem(attention: Attention, tmem: MemoryMap, stages: int) -> MemoryMap:
     pieces = {"piece": (WARP * KEY_TILE // TEAMS * attention.element.bytes, TEAM_WARPS, SWIZZLE_ALIGN)}
-    return rules.lay_out(_channels(tmem, stages), TMEM_ADDRESS | stored.step_buffers(attention, KEY_TILE, stages) | pieces)
+    return rules.lay_out(
+        _channels(tmem, stages), TMEM_ADDRESS | stored.step_buffers(attention, KEY_TILE, stages) | pieces
+    )

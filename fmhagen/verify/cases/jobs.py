@@ -51,12 +51,13 @@ def many_strips(trial: GradientTrial) -> None:
     """Over 2,048 strips of 128 rows of a head, or 16,384 squares of their scores.
 
     A module that stores its scores takes those in five chunks or more, and a KV head's rows lie in several.
+    An emulated one gets enough for three.
     """
     seeded = random.Random(0)
-    count, group = trial.size(100, 5), trial.size(9, 2)
+    count, group = trial.size(100, 30), 9
     rows, keys = ([seeded.choice([0, 1, 77, 128, 129, 130, 130]) for _ in range(count)] for _ in range(2))
     trial.check(trial.ragged(rows, keys, heads=(2 * group, 2)))
-    trial.check(trial.inputs(trial.size(4500, 200), 300, heads=(trial.size(64, 4), 1)), ctas=trial.size(1000, 3))
+    trial.check(trial.inputs(trial.size(4500, 2100), 300, heads=(64, 1)), ctas=trial.size(1000, 100))
     trial.check(trial.inputs(130, 130, batch=trial.size(7, 1), heads=(trial.size(150, 6), 2)), ctas=3)
     if not trial.emulated:
         trial.check(trial.inputs(1200, 12000, heads=(18, 2)))

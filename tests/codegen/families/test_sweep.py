@@ -39,8 +39,9 @@ def test_each_builds_a_module_with_its_features(arch, tmp_path):
         assert found | {"mask": choice["mask"]} == choice
 
 
-def test_both_hopper_families_meet_both_drawn_orders_and_pages_of_any_size(tmp_path):
-    built = [module_of(sweep.write(name, tmp_path)).interface for name in sweep.specs() if "dealt" in name]
+@pytest.mark.parametrize("arch", sweep.ARCHS)
+def test_narrow_and_wide_heads_meet_both_drawn_orders_and_pages_of_any_size(arch, tmp_path):
+    built = [module_of(sweep.write(name, tmp_path)).interface for name in sweep.specs() if f"dealt_{arch}" in name]
     kinds = {(each.head_dim_v > 256, each.planned) for each in built if each.planned or "tickets" in each.tensors}
     assert len(kinds) == 4
     assert {each.cache for each in built if each.planned} == {"dense", "padded", "paged"}
