@@ -733,7 +733,6 @@ class FmhaKernel:
                 shared.dq.init(full_arrivals=1, empty_arrivals=128)
                 shared.keys.init(full_arrivals=1, empty_arrivals=256)
                 cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
         if warp_index == MMA_WARP:
             cute.arch.alloc_tmem(TMEM_COLUMNS, tmem_address())
             cute.arch.relinquish_tmem_alloc_permit()

@@ -52,13 +52,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _run(specs: Mapping[str, Path], args: argparse.Namespace) -> bool:
-    """The report is written anew after each step, so that a fault of the GPU loses nothing."""
+def gpu_name() -> str:
     if not torch.cuda.is_available():
         raise KernelError("the run step needs a GPU, and torch finds none")
+    return torch.cuda.get_device_name()
+
+
+def _run(specs: Mapping[str, Path], args: argparse.Namespace) -> bool:
+    """The report is written anew after each step, so that a fault of the GPU loses nothing."""
     installed = {each.name: each.version for each in importlib.metadata.distributions()}
+    gpu = gpu_name()
     versions = {name: installed.get(name, "not installed") for name in PACKAGES} | own_versions(args.folder)
-    report = Report(torch.cuda.get_device_name(), versions, args.emulate)
+    report = Report(gpu, versions, args.emulate)
     bundle, path = args.folder / "bundle", args.folder / "report.md"
     for name, spec in specs.items():
         report.verdicts[name] = verdict = measure.verify(spec, bundle, args.emulate)

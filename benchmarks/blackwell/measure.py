@@ -30,13 +30,13 @@ def verify(spec: Path, bundle: Path, emulate: bool) -> Verdict:
 
 
 def time_spec(spec: Path, bundle: Path, emulate: bool, lengths: Sequence[int], batch: int | None) -> Iterator[Speeds]:
-    forward, *backward = (load_target(target, bundle) for target in targets_of([str(spec)], emulate))
-    for kernel in (forward, *backward):
+    kernels = {target.module.name: load_target(target, bundle) for target in targets_of([str(spec)], emulate)}
+    for name, kernel in kernels.items():
         for seq in lengths:
-            yield _time(kernel, cast(Kernel, forward), Workload.of(kernel.interface, seq, batch))
+            yield _time(name, kernel, cast(Kernel, kernels[spec.stem]), Workload.of(kernel.interface, seq, batch))
 
 
-def _time(kernel: Kernel | BackwardKernel, forward: Kernel, workload: Workload) -> Speeds:
+def _time(module: str, kernel: Kernel | BackwardKernel, forward: Kernel, workload: Workload) -> Speeds:
     """Whoever fails or is wrong is left out, with the reason."""
     inputs = workload.inputs(next(iter(kernel.sm_counts)))
     check: Any
@@ -60,4 +60,4 @@ def _time(kernel: Kernel | BackwardKernel, forward: Kernel, workload: Workload) 
         (workload.work(inputs) / 1e9, "GB/s") if workload.decodes else (workload.work(inputs) / 1e12, "TFLOP/s")
     )
     rates = {name: work / taken for name, taken in seconds.items()}
-    return Speeds(module=kernel.name, shape=str(workload), unit=unit, rates=rates, problems=problems)
+    return Speeds(module=module, shape=str(workload), unit=unit, rates=rates, problems=problems)

@@ -50,6 +50,10 @@ RULES = {
     "COMMIT_OUTSIDE_CLUSTER": "commits to the CTAs of the mask {0:#x}, which are not all in the cluster",
     "PAIR_COPY_BARRIER": "counts a load of cta_group::2 at {barrier}; only the leader's, of one arrival, is modelled",
     "ENDLESS_POLLING": "has polled global memory for seconds",
+    "PEER_BEFORE_CLUSTER_BARRIER": "signals {barrier} in the other CTA before the cluster's barrier has shown it ready",
+    "SIGNAL_BEFORE_INIT_FENCE": "signals a barrier after initialising mbarriers: fence.mbarrier_init is missing",
+    "BULK_STORE_BEFORE_WARP_SYNC": "starts a TMA store of what its lanes have written: bar.warp.sync is missing",
+    "STORE_BEFORE_WARP_SYNC": "writes SMEM after one lane has waited for a TMA store: bar.warp.sync is missing",
 }
 _OF_THE_WHOLE_CTA = ("NEVER_RELEASED", "CLUSTER_LAUNCH")
 _AT_MBARRIER, _AT_NAMED_BARRIER, _AT_CLUSTER_BARRIER = 1, 2, 5  # as in device/state.cuh

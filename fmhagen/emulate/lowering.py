@@ -194,6 +194,16 @@ def _cluster_barrier(op: Instruction) -> str:
     return call("emu_cluster_arrive" if ".arrive" in op.opcode else "emu_cluster_wait", CTA)
 
 
+@_lowers(r"bar\.warp\.sync")
+def _warp_sync(op: Instruction) -> str:
+    return str(op) + call("emu_warp_sync", CTA)
+
+
+@_lowers(r"fence\.mbarrier_init\.release\.cluster")
+def _init_fence(op: Instruction) -> str:
+    return str(op) + call("emu_init_fence", CTA)
+
+
 @_lowers(r"nanosleep\.u32")
 def _sleep(op: Instruction) -> str:
     return call("emu_sleep", CTA)

@@ -43,7 +43,7 @@ def retarget(ptx: str) -> Retargeted:
     entry = _ENTRY.match(users[0]) if len(users) == 1 else None
     if not entry:
         raise KernelError("the emulator takes PTX in which at most one kernel, and no function, uses tcgen05")
-    groups = set(re.findall(r"tcgen05\.\S*cta_group::(\d)", entry["body"]))
+    groups = set(re.findall(r"tcgen05\.[\w.]*cta_group::(\d)", entry["body"]))
     if len(groups) > 1:
         raise KernelError("the kernel mixes cta_group::1 and cta_group::2, which the ISA forbids")
     paired = groups == {"2"}

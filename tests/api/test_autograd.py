@@ -357,9 +357,8 @@ def test_what_has_no_gradient_says_why(way, load, device, monkeypatch):
         with pytest.raises(ValueError, match=message):
             call()
     monkeypatch.setattr(loader, "arch_of", lambda device: "sm_100a")
-    for function in (fmhagen.attention, load("mask: causal")):
-        with pytest.raises(ValueError, match=r"(?s)requires grad.*backward.*sm_100a"):
-            function(q, k, v)
+    with pytest.raises(ValueError, match=r"requires grad.*add `backward: true`"):
+        load("mask: causal")(q, k, v)
 
 
 @on_cpu

@@ -48,18 +48,12 @@ def test_hopper(sizes, options, expected):
     assert chosen(*sizes, **options) == expected
 
 
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
 @pytest.mark.parametrize(
-    ("queries", "options", "expected"),
-    [
-        (4, {}, DECODE),
-        (5, {}, {}),
-        (9, {"num_splits": 2}, DECODE),
-        (4, {"seqlens_k": LENGTHS}, DECODE),
-        (5, {"seqlens_k": LENGTHS}, {}),
-    ],
+    ("queries", "options"), [(4, {}), (5, {}), (9, {"num_splits": 2}), (4, {"seqlens_k": LENGTHS})]
 )
-def test_blackwell_has_only_the_static_order(queries, options, expected):
-    assert chosen(8, queries, 300, 64, "sm_100a", **options) == expected
+def test_blackwell_gets_hoppers_schedules(arch, queries, options):
+    assert chosen(8, queries, 300, 64, arch, **options) == chosen(8, queries, 300, 64, "sm_90a", **options)
 
 
 @pytest.mark.parametrize(

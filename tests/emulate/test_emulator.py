@@ -12,6 +12,7 @@ from fmhagen.loading.sources import module_of, shipped_specs
 from fmhagen.runtime.errors import KernelError
 
 HEADER = ".version 9.0\n.target sm_100a\n.address_size 64\n.extern .shared .align 1024 .b8 smem[];\n"
+RELINQUISH = "tcgen05.relinquish_alloc_permit.cta_group::%d.sync.aligned;"
 
 
 def kernel(body, name="main", tuning=".reqntid 128, 1, 1"):
@@ -34,12 +35,14 @@ def user(body="", **options):
 @pytest.mark.parametrize(
     "instruction",
     [
-        "tcgen05.cp.cta_group::1.128x256b [%r0], %d0;",
+        "tcgen05.cp.cta_group::2.128x256b [%r0], %d0;",
+        "tcgen05.cp.cta_group::1.64x128b.warpx2::02_13 [%r0], %d0;",
         "tcgen05.ld.sync.aligned.16x64b.x1.b32 {%r1}, [%r0];",
-        "tcgen05.mma.cta_group::2.kind::f16 [%r0], %d0, %d1, %r1, %p;",
+        "tcgen05.mma.sp.cta_group::2.kind::f16 [%r0], %d0, %d1, [%r2], %r1, %p;",
+        "tcgen05.mma.ws.cta_group::1.kind::f16.collector::b0::fill [%r0], %d0, %d1, %r1, %p;",
         "tcgen05.mma.cta_group::1.kind::tf32 [%r0], %d0, %d1, %r1, %p;",
         "mbarrier.test_wait.parity.shared.b64 %p, [%r0], 0;",
-        "barrier.cluster.arrive;",
+        "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.cta_group::2;",
     ],
 )
 def test_an_instruction_that_is_not_modelled_is_refused_by_name(instruction):
@@ -56,8 +59,9 @@ def test_an_instruction_that_hopper_lacks_is_refused_by_the_assembler():
 @pytest.mark.parametrize(
     ("ptx", "cause"),
     [
-        (kernel(""), "exactly one kernel"),
-        (user() + user(name="other"), "exactly one kernel"),
+        (user() + user(name="other"), "at most one kernel"),
+        (user(RELINQUISH % 1 + RELINQUISH % 2), "mixes cta_group::1 and cta_group::2"),
+        (user(RELINQUISH % 2, tuning=".reqntid 640, 1, 1"), "up to 512 threads"),
         (user(tuning=""), "fixed, one-dimensional block"),
         (user(tuning=".reqntid 32, 4, 1"), "fixed, one-dimensional block"),
         (user(tuning=".reqntid 1024, 1, 1"), "up to 896 threads"),
@@ -79,6 +83,20 @@ def test_other_kernels_of_the_module_keep_their_barriers_and_parameters():
     assert assemble(result).startswith(b"\x7fELF")
 
 
+def test_a_mask_of_columns_is_refused_unless_it_hides_none():
+    mma = "tcgen05.mma.ws.cta_group::1.kind::f16 [%r0], %d0, %d1, %r1, %p, {};"
+    assert "emu_mma" in retarget(HEADER + user(mma.format(0))).ptx
+    with pytest.raises(KernelError, match="mask of columns"):
+        retarget(HEADER + user(mma.format("%d2")))
+
+
+def test_a_pairs_load_counts_at_the_barrier_of_the_cta_that_it_fills():
+    load = "cp.async.bulk.tensor.1d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+    result = retarget(HEADER + user(f"{RELINQUISH % 2} {load}.cta_group::2 [%r0], [%d0, {{%r1}}], [%r2+8];"))
+    assert result.paired and "emu_pair_copy" in result.ptx and f"{load} [%r0], [%d0, {{%r1}}], [emu_at];" in result.ptx
+    assert assemble(result).startswith(b"\x7fELF")
+
+
 def test_every_rule_is_raised_by_the_device_code():
     source = "".join(path.read_text() for path in DEVICE_CODE.iterdir())
     assert [rule for rule in RULES if f", {rule}" not in source] == []
@@ -94,6 +112,12 @@ def test_names_and_schedules_agree_with_the_plan(name):
     assert (eager.late_mma, late.late_mma) == (False, True)
     assert [warp for each in held for warp in each.held_warps] == list(range(plan.role("idle").first_warp))
     assert len(held) == plan.teams + 3
+
+
+def test_every_role_of_a_backward_kernel_is_held_in_turn():
+    _, _, *held = schedules_for(module_of("hd128_train_sm100", "backward").constants)
+    assert [each.name.removesuffix(" held") for each in held] == ["load", "mma", "derive 0", "derive 1", "add"]
+    assert [warp for each in held for warp in each.held_warps] == list(range(16))
 
 
 def test_a_schedule_lasts_for_its_block():
@@ -115,3 +139,13 @@ def test_a_deadlock_names_each_blocked_warp_and_its_barrier():
         "  warp 5 waits at named barrier 3",
     ]
     assert fault_in([0] * 37, "late", names) is None
+
+
+def test_a_pairs_deadlock_shows_both_ctas():
+    stands = [1 << 24 | 64, *[4 << 24] * 15, 5 << 24 | 1, *[4 << 24] * 15]
+    assert str(fault_in([1, 6, 0, 1, 0, *stands], "eager", Names({"mma": [0]}, {64: "q.full[0]"}))).splitlines() == [
+        "emulated with the schedule 'eager': deadlock in CTA 6",
+        "  warp 0 (mma) waits at mbarrier q.full[0] for a phase of parity 0",
+        "and deadlock in CTA 7",
+        "  warp 0 (mma) waits at the cluster's barrier",
+    ]

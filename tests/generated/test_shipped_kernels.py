@@ -2,6 +2,7 @@
 
 import pytest
 
+from fmhagen.codegen.emit.build import plan_file
 from fmhagen.codegen.families import FAMILIES
 from fmhagen.loading.sources import module_of, target_of
 from fmhagen.runtime.store import compiler
@@ -14,6 +15,10 @@ from tests.support import lints, programs
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
 WITHOUT_TMA = {"sm90_scatter": ("HGMMA", "LDGSTS")}  # it gathers every operand with cp.async
+UNSHIPPED = {
+    "sm100_stored": "arch: sm_103a\nhead_dim: 512\nmask: causal\n",
+    "sm100_scatter": "arch: sm_100a\nhead_dim: {qk: 576, v: 512}\noperands: {v: k}\nmask: {indices: true}\n",
+}
 
 
 def unexplained(build, name):
@@ -63,9 +68,18 @@ def test_no_unsigned_range_check_lets_a_negative_number_through(name, tmp_path, 
     assert ".entry" in compile_module(module_of(path_of(name)), tmp_path).ptx.read_text()
 
 
-def test_every_family_has_a_shipped_module():
+def test_every_family_has_a_shipped_module_or_is_compiled_here():
     families = {family.name for listed in FAMILIES.values() for family in listed}
-    assert {program.family for program in shipped_programs().values()} == families
+    assert {program.family for program in shipped_programs().values()} == families - set(UNSHIPPED)
+
+
+@pytest.mark.parametrize("family", UNSHIPPED)
+def test_a_family_with_no_shipped_module_compiles_with_no_spills_and_no_lints(family, tmp_path):
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(f"dtype: bf16\nbackward: true\n{UNSHIPPED[family]}")
+    program, build = plan_file(spec, "backward"), compile_module(module_of(spec, "backward"), tmp_path)
+    assert program.family == family and "UTCHMMA" in disassemble(build.cubin)
+    assert (build.spill_bytes, lints.unexplained(build.lints, program.main)) == (0, [])
 
 
 def test_the_last_verify_of_every_module_passed():

@@ -41,10 +41,15 @@ __device__ inline void before_signal(Cta* cta) {
   require(cta, !(owed & WAIT_LD), SIGNAL_BEFORE_WAIT_LD);
   require(cta, !(owed & WAIT_ST), SIGNAL_BEFORE_WAIT_ST);
   require(cta, !(owed & FENCE_BEFORE), SIGNAL_BEFORE_FENCE);
+  require(cta, !(owed & FENCE_INIT), SIGNAL_BEFORE_INIT_FENCE);
 }
 
 __device__ inline Mbarrier& mbarrier_slot(Cta* cta, u32 address) {
   return cta->mbarriers[address / 8 % MBARRIER_SLOTS];
+}
+
+__device__ inline u32 cluster_phases(Cta* cta) {
+  return leader_of(cta)->cluster_arrivals.peek() / (kernel_threads() << PAIRED);
 }
 
 // The address may be in either CTA of a pair.
@@ -52,6 +57,7 @@ __device__ inline Mbarrier& initialized_mbarrier(Cta* cta, u32 address) {
   Cta* owner = cta_of_rank(cta, address >> 24);
   u32 offset = in_own_window(address) - cta->smem_begin;
   Mbarrier& barrier = mbarrier_slot(owner, address);
+  require(cta, owner == cta || cluster_phases(cta), PEER_BEFORE_CLUSTER_BARRIER, offset);
   require(cta, barrier.count && barrier.address == in_own_window(address), MBARRIER_UNINITIALIZED, offset);
   require(cta, owner == cta || cta->lenient || !has_exited(owner), PEER_HAS_EXITED, offset);
   return barrier;
@@ -102,6 +108,7 @@ HOOK void emu_mbarrier_init(Cta* cta, u32 address, u32 count) {
   Mbarrier& barrier = mbarrier_slot(cta, own);
   require(cta, !barrier.count || barrier.address == own, MBARRIERS_TOO_SCATTERED, own - cta->smem_begin);
   barrier = {own, count};
+  debts(cta) |= FENCE_INIT;
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count) : "memory");
 }
 
@@ -163,16 +170,13 @@ HOOK void emu_named_barrier(Cta* cta, u32 id, u32 threads, u32 waits) {
   if (waits) {
     block_until(cta, AT_NAMED_BARRIER | generation << 4 | id, [&] { return barrier.peek() >> 16 != generation; });
     __threadfence_block();
+    debts(cta) &= ~(SYNC_BEFORE_BULK_STORE | SYNC_AFTER_BULK_WAIT);
     after_wait(cta);
   }
   __syncwarp();
 }
 
 // So is the cluster's barrier, in which the emulator's own warps have no part.
-__device__ inline u32 cluster_phases(Cta* cta) {
-  return leader_of(cta)->cluster_arrivals.peek() / (kernel_threads() << PAIRED);
-}
-
 HOOK void emu_cluster_arrive(Cta* cta) {
   Reconverge at_return;
   before_signal(cta);
@@ -199,6 +203,10 @@ HOOK void emu_sleep(Cta* cta) {
   require(cta, hopeful, ENDLESS_POLLING);
 }
 
+HOOK void emu_init_fence(Cta* cta) { debts(cta) &= ~FENCE_INIT; }
+
+HOOK void emu_warp_sync(Cta* cta) { debts(cta) &= ~(SYNC_BEFORE_BULK_STORE | SYNC_AFTER_BULK_WAIT); }
+
 HOOK void emu_fence_before_sync(Cta* cta) { debts(cta) &= ~FENCE_BEFORE; }
 
 HOOK void emu_fence_after_sync(Cta* cta) { debts(cta) &= ~FENCE_AFTER; }
@@ -206,6 +214,8 @@ HOOK void emu_fence_after_sync(Cta* cta) { debts(cta) &= ~FENCE_AFTER; }
 // MMAs read SMEM through the async proxy, which sees an ordinary store only after its thread's proxy fence.
 HOOK void emu_smem_store(Cta* cta, u32 address) {
   Reconverge at_return;
+  require(cta, cta->lenient || !(debts(cta) & SYNC_AFTER_BULK_WAIT), STORE_BEFORE_WARP_SYNC);
+  debts(cta) |= SYNC_BEFORE_BULK_STORE;
   u32 page = in_own_window(address) / SMEM_PAGE_BYTES % SMEM_PAGES, bit = 1u << page % 32;
   u32& pages = cta->threads[threadIdx.x].unfenced_pages[page / 32];
   if (!(pages & bit)) atomicAdd_block(&cta->unfenced_writers[page].value, 1);

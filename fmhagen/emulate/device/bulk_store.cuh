@@ -23,6 +23,7 @@ HOOK void emu_bulk_store(Cta* cta, u64 target, u32 x, u32 y, u32 z, u32 w, u32 s
   u32 start = in_own_window(source), last = start + (kind == BulkStore::TILE ? 0 : x - 1);
   for (u32 page = start / SMEM_PAGE_BYTES; page <= last / SMEM_PAGE_BYTES && !cta->lenient; page++)
     require(cta, !cta->unfenced_writers[page % SMEM_PAGES].get(), MISSING_PROXY_FENCE, start - cta->smem_begin);
+  require(cta, cta->lenient || !(debts(cta) & SYNC_BEFORE_BULK_STORE), BULK_STORE_BEFORE_WARP_SYNC);
   Thread& thread = cta->threads[threadIdx.x];
   if (thread.stores_issued - thread.stores_performed == BULK_STORE_SLOTS) perform_oldest_store(cta, thread);
   u32 slot = thread.stores_issued++ % BULK_STORE_SLOTS;
@@ -34,6 +35,7 @@ HOOK void emu_bulk_commit(Cta* cta) { cta->threads[threadIdx.x].store_groups++; 
 HOOK void emu_bulk_wait(Cta* cta, u32 groups_left) {
   Reconverge at_return;
   Thread& thread = cta->threads[threadIdx.x];
+  thread.debts |= SYNC_AFTER_BULK_WAIT;
   while (thread.stores_performed != thread.stores_issued) {
     u32 group = cta->bulk_stores[threadIdx.x][thread.stores_performed % BULK_STORE_SLOTS].group;
     if (group + groups_left >= thread.store_groups) break;

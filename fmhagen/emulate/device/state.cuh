@@ -74,7 +74,17 @@ struct Command {
 };
 
 // The waits and fences that a thread owes before its next signal or tensor-memory operation.
-enum Debt : u32 { WAIT_LD = 1, WAIT_ST = 2, FENCE_BEFORE = 4, FENCE_AFTER = 8, FENCE_PROXY = 16 };
+enum Debt : u32 {
+  WAIT_LD = 1,
+  WAIT_ST = 2,
+  FENCE_BEFORE = 4,
+  FENCE_AFTER = 8,
+  FENCE_PROXY = 16,
+  FENCE_INIT = 32,
+  // One lane issues a TMA store and waits for it, but all of a warp's write its source.
+  SYNC_BEFORE_BULK_STORE = 64,
+  SYNC_AFTER_BULK_WAIT = 128,
+};
 
 struct BulkStore {
   enum Kind : u32 { TILE, BYTES, FLOAT_SUM } kind;

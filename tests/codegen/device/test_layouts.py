@@ -18,12 +18,6 @@ def layouts_of(lines, folder, family="sm100"):
     return plan_file(spec).main, json.loads((folder / "layouts.json").read_text())
 
 
-@pytest.mark.parametrize("lines", ["head_dim: 64\ntiler: {kv: 64}", "head_dim: 104", "head_dim: 512"])
-def test_planned_columns_are_those_of_the_dsls_fragments(lines, tmp_path):
-    plan, found = layouts_of(lines, tmp_path)
-    assert found["columns"] == {region.name: region.size for region in plan.tmem.regions}
-
-
 def address_in(found, offset):
     """The byte address of an offset into the module's sP, under that tensor's own swizzle."""
     bits, base, shift = found["swizzle"]
@@ -37,23 +31,18 @@ def canonical_address(start, row, k):
     return plain ^ (plain >> 7 & 7) << 4
 
 
-@pytest.mark.parametrize("lines", ["head_dim: 256", "head_dim: 64\ntiler: {q: 256, kv: 64}"])
-def test_on_blackwell_each_thread_stores_p_where_the_mma_reads_it(lines, tmp_path):
-    plan, found = layouts_of(f"{lines}\noperands: {{p: smem}}", tmp_path)
-    assert len(found["stored"]) == plan.smem["p"].stages
-    for stage, (by_thread, by_step) in enumerate(zip(found["stored"], found["read"], strict=True)):
-        # A cell is row + 128 * key. A thread's n-th score becomes its n-th P.
-        stored = {
-            cell: address_in(found, offset)
-            for cells, offsets in zip(found["held"], by_thread, strict=True)
-            for cell, offset in zip(cells, offsets, strict=True)
-        }
-        read = [address_in(found, offset) for step in by_step for offset in step]
-        starts = [found["start"] + 2 * step[0] for step in by_step]
-        assert [stored[cell] for cell in range(128 * plan.tile_kv)] == read
-        assert read == [canonical_address(start, row, k) for start in starts for k in range(16) for row in range(128)]
-        first = plan.smem["p"].start + stage * plan.smem["p"].stride
-        assert sorted(read) == list(range(first, first + plan.smem["p"].size, 2))
+@pytest.mark.parametrize("lines", ["head_dim: 256\ntiler: {q: 128, kv: 80}", "head_dim: 512"])
+def test_on_blackwell_the_descriptors_name_what_the_dsls_own_mmas_would_read(lines, tmp_path):
+    """By the ISA's canonical layouts, before the swizzle. A descriptor counts 16 bytes, which are 8 values."""
+    _, found = layouts_of(lines, tmp_path)
+    for name, operand in found.items():
+        (step, block), rows = operand["moves"], operand["rows"]
+        for index, offsets in enumerate(operand["offsets"]):
+            start, outer = 8 * (index // 4 * block + index % 4 * step), range(len(offsets) // 16)
+            if name == "k":
+                assert offsets == [start + n // 8 * 512 + n % 8 * 64 + k for k in range(16) for n in outer]
+            else:
+                assert offsets == [start + n // 64 * 64 * rows + n % 64 + 64 * k for k in range(16) for n in outer]
 
 
 def stmatrix_offset(rows, thread, element):

@@ -11,7 +11,7 @@ from fmhagen.codegen.families import make_program
 from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.codegen.spec.schema import Spec
 from tests.support import lints
-from tools.random_specs import accepted_specs, random_specs
+from tools.random_specs import KINDS, accepted_specs, backward_specs, random_specs
 
 ARCHS = ("sm_100a", "sm_90a")
 
@@ -55,12 +55,12 @@ def test_an_odd_head_dim_compiles_with_no_spills(keys, tmp_path, compiled):
     assert compiled(write(tmp_path, {"arch": "sm_90a", "dtype": "bf16"} | keys)).spill_bytes == 0
 
 
-def test_the_thirty_blackwell_specs_cover_every_kind_of_layout():
-    specs = list(itertools.islice(accepted_specs("sm_100a"), 30))
+@pytest.mark.parametrize("listing", [accepted_specs, backward_specs])
+def test_thirty_blackwell_specs_cover_every_kind_of_kernel(listing):
+    specs = list(itertools.islice(listing("sm_100a"), 30))
     plans = [make_program(Spec.model_validate(values)).main for values in specs]
-    kinds = {(plan.teams, plan.tmem["s"].stages, "in s" if plan.p_in_s else plan.p_source) for plan in plans}
-    assert kinds == {(*shape, p) for shape in [(1, 1), (1, 2), (2, 2)] for p in ("in s", "tmem", "smem")}
+    assert [number for number, is_of_kind in enumerate(KINDS) if not any(map(is_of_kind, plans))] == []
     pinned = {any("at" in region for region in values.get("tmem", {}).values()) for values in specs}
     assert pinned == {True, False}
-    assert {plan.tile_kv for plan in plans} == {64, 128}
-    assert any(plan.v_slices > 1 for plan in plans) and any(plan.ring.in_parts for plan in plans)
+    assert len({plan.tile_kv for plan in plans}) > 4 and len({plan.attention.order for plan in plans}) == 3
+    assert any(plan.v_slices > 1 for plan in plans) and any(plan.ring.k_parts > 1 for plan in plans)

@@ -1,11 +1,14 @@
 """The Blackwell planner: its defaults, its columns, and what it refuses."""
 
+import itertools
+
 import pytest
 import yaml
 
 from fmhagen.codegen.emit.build import module_text, plan_file
 from fmhagen.codegen.spec.errors import SpecError
 
+LATENT = {"qk": 576, "v": 512}
 PINNED = {"s": {"at": 0}, "p": {"at": 32, "reuses": "s"}, "o": {"at": 128}}
 
 
@@ -53,27 +56,98 @@ def test_a_layout_that_is_too_wide_gets_the_fixes_that_fit(spec):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "tile_q", "p_in_s", "v_slices", "polynomial"),
+    ("head_dim", "keys", "ctas", "tile_q", "p_in_s", "polynomial"),
     [
-        (64, 256, False, 1, True),
-        (128, 256, True, 1, True),
-        ({"qk": 192, "v": 128}, 256, True, 1, False),
-        (192, 128, False, 1, False),
-        (256, 128, True, 1, False),
-        (512, 128, True, 2, False),
+        (64, {}, 1, 256, False, True),
+        (128, {}, 2, 256, True, True),
+        (128, {"mask": "causal"}, 1, 256, True, True),
+        (128, {"mask": "causal", "arch": "B300"}, 1, 256, True, False),
+        (128, {"decode": True}, 1, 64, False, True),
+        (128, {"schedule": {"order": "planned"}}, 1, 128, False, True),
+        ({"qk": 192, "v": 128}, {}, 2, 256, True, False),
+        (192, {}, 1, 128, False, False),
+        (256, {"mask": "causal"}, 2, 128, True, False),
+        (512, {"batch": "varlen"}, 2, 64, False, False),
+        (512, {"schedule": {"cta_group": 1}}, 1, 64, False, False),
+        (LATENT, {}, 2, 64, False, False),
+        (LATENT, {"operands": {"v": "k"}}, 1, 64, False, False),
     ],
 )
-def test_defaults(spec, head_dim, tile_q, p_in_s, v_slices, polynomial):
-    plan = plan_file(spec(head_dim)).main
-    assert (plan.tile_q, plan.p_in_s, plan.v_slices) == (tile_q, p_in_s, v_slices)
+def test_defaults(spec, head_dim, keys, ctas, tile_q, p_in_s, polynomial):
+    plan = plan_file(spec(head_dim, **keys)).main
+    assert (plan.cta_group, plan.tile_q, plan.p_in_s, plan.v_slices) == (ctas, tile_q, p_in_s, 1)
     assert (plan.tmem["s"].stages, plan.rescale_threshold, plan.polynomial_exp2 > 0) == (2, 32, polynomial)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tiler": {"q": 128}},
+        {"tiler": {"kv": 128}},
+        {"tiler": {"v": 256}},
+        {"operands": {"q": "smem"}},
+        {"operands": {"p": "tmem"}},
+        {"tmem": {"s": {}}},
+        {"smem": {"kv": {"stages": 3}}},
+        {"schedule": {"cluster": 1}},
+    ],
+)
+def test_a_spec_that_pins_any_of_its_layout_keeps_one_cta_of_128_rows(spec, keys):
+    plan = plan_file(spec(512, **keys)).main
+    assert (plan.cta_group, plan.tile_q, plan.v_slices) == (1, 128, 2)
+    assert [region.span for region in plan.tmem.regions] == ["[0, 256)", "[0, 64) and [128, 192)", "[256, 512)"]
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512, LATENT])
+@pytest.mark.parametrize(
+    "keys", [{}, {"decode": True}, {"schedule": {"order": "planned"}}, {"mask": {"indices": True}}]
+)
+def test_where_v_is_k_each_tile_is_loaded_once(spec, head_dim, keys):
+    text = module_text(spec(head_dim, operands={"v": "k"}, **keys))
+    assert "k.load(" in text and "v.load(" not in text
+
+
+def test_every_kv_tile_that_the_mma_allows_plans(spec):
+    for kv, ctas in itertools.product(range(16, 257, 16), (1, 2)):
+        plan = plan_file(spec(tiler={"q": 128, "kv": kv}, schedule={"cta_group": ctas})).main
+        assert (plan.tile_kv, plan.tmem["s"].size, plan.tmem["p"].size) == (kv, kv, kv // 2)
+
+
+@pytest.mark.parametrize(
+    ("stages", "p", "lead"), [(1, {}, 1), (3, {}, 2), (4, {}, 3), (1, "s", 0), (3, "s", 1), (4, "s", 2)]
+)
+def test_stages_of_s_let_the_scores_go_further_ahead(spec, stages, p, lead):
+    regions = {"s": {"stages": stages}, "p": p and {"reuses": p}}
+    assert plan_file(spec(tiler={"q": 128, "kv": 64}, tmem=regions)).main.lead == lead
+
+
+@pytest.mark.parametrize(("head_dim", "columns"), [(72, 80), (96, 96), (160, 160), (320, 320), (448, 448)])
+def test_p_v_is_padded_only_to_16_columns(spec, head_dim, columns):
+    assert plan_file(spec(head_dim)).main.pv_columns == columns
+
+
+def test_q_in_tmem_takes_half_of_its_columns(spec):
+    plan = plan_file(spec(tiler={"q": 128}, operands={"q": "tmem"}, tmem={"q": {"at": 448}})).main
+    assert [str(region) for region in plan.tmem.regions] == [
+        "s [0, 256)",
+        "p [256, 320)",
+        "o [320, 448)",
+        "q [448, 512)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("card", "arch"), [("H100", "sm_90a"), ("h200", "sm_90a"), ("B200", "sm_100a"), ("GB300", "sm_103a")]
+)
+def test_a_cards_name_is_its_architecture(spec, card, arch):
+    assert module_text(spec(arch=card)) == module_text(spec(arch=arch))
 
 
 def test_every_multiple_of_8_plans_with_a_ring_that_can_load_ahead(spec):
     for head_dim in range(8, 513, 8):
         plan = plan_file(spec(head_dim)).main
         assert plan.channel("kv").stages >= 2, head_dim
-        assert plan.v_slices * plan.o_columns >= head_dim
+        assert plan.pv_columns >= head_dim
 
 
 @pytest.mark.parametrize("head_dim", [128, 256])
@@ -101,18 +175,32 @@ def test_regions_are_packed_in_the_specs_order(spec):
         ({"tmem": {"s": {"at": 0}, "p": {"at": 32}}}, "p [32, 96) overlaps s [0, 128)"),
         ({"tmem": {"s": {"at": 0}, "p": {"at": 96, "reuses": "s"}}}, "must lie inside"),
         ({"tmem": {"s": {"at": 8}}}, "multiple of 32"),
-        ({"tmem": {"s": {"stages": 3}}}, "`tmem.s.stages` must be 1 or 2"),
+        ({"tmem": {"s": {"stages": 4}}}, "TMEM needs 640 columns"),
+        ({"tmem": {"q": {}}}, "`tmem.q` has no effect"),
         ({"tmem": {"s": {"stages": 1}, "p": {"reuses": "s", "stages": 2}}}, "to match the S that it reuses"),
-        ({"tiler": {"q": 256}, "tmem": {"s": {"stages": 1}}}, "must be 2 with a Q tile of 256 rows"),
+        (
+            {"tiler": {"q": 256}, "tmem": {"s": {"stages": 1}}},
+            "must be 2, 3, 4, 5, 6, 7 or 8 with a Q tile of 256 rows",
+        ),
         ({"tiler": {"q": 256}, "smem": {"kv": {"stages": 1}}}, "need 2 slots together"),
-        ({"tiler": {"q": 64}}, "`tiler.q` must be 128 or 256"),
+        ({"tiler": {"q": 192}}, "`tiler.q` must be 64, 128 or 256"),
+        ({"tiler": {"kv": 72}}, "a multiple of 16 up to 256"),
+        ({"tiler": {"kv": 80}, "mask": {"tensor": "bool"}}, "a multiple of 32"),
+        ({"tiler": {"q": 64, "kv": 96}, "decode": True}, "64, 128 or 256 for one CTA with 64 rows"),
+        ({"tiler": {"q": 64}, "operands": {"p": "tmem"}}, "must be smem with a Q tile of 64 rows"),
+        ({"schedule": {"cta_group": 2}, "decode": True}, "must be 1 with decode"),
+        ({"schedule": {"cta_group": 2}, "operands": {"q": "tmem"}}, "must be 1 with Q in TMEM"),
+        ({"schedule": {"cta_group": 2, "cluster": 1}}, "must be 2 with `cta_group: 2`"),
+        ({"schedule": {"cta_group": 4}}, "must be 1 or 2"),
+        ({"head_dim": 512, "tiler": {"q": 128}, "schedule": {"order": "planned"}}, "takes V whole"),
+        ({"arch": "H100", "schedule": {"cta_group": 2}}, "only Blackwell"),
         ({"tiler": {"v": 256}}, "`tiler.v` must be 64 or 128"),
         ({"head_dim": 320, "tiler": {"v": 320}}, "one MMA covers at most 256 columns"),
         ({"head_dim": 256, "smem": {"kv": {"stages": 3}}}, "SMEM needs"),
         ({"head_dim": 640}, "above 576"),
         ({"operands": {"p": "smem"}, "tmem": {"p": {}}}, "`tmem.p` has no effect"),
         ({"operands": {"p": "rmem"}}, "must be smem or tmem"),
-        ({"operands": {"q": "rmem"}}, "must be smem"),
+        ({"operands": {"q": "rmem"}}, "must be smem or tmem"),
         ({"schedule": {"cluster": 2}}, "must be 1"),
         ({"softmax": {"polynomial_exp2": 0.01}}, "rounded to sixteenths"),
     ],
@@ -129,6 +217,12 @@ def test_every_key_changes_the_code(spec):
         {},
         {"tiler": {"q": 128}},
         {"tiler": {"kv": 64}},
+        {"tiler": {"q": 64}},
+        {"schedule": {"cta_group": 2}},
+        {"schedule": {"order": "dynamic"}},
+        {"schedule": {"order": "planned"}},
+        {"operands": {"q": "tmem"}},
+        {"tmem": {"s": {"stages": 3}}},
         {"operands": {"p": "smem"}},
         {"tmem": {"p": {"reuses": "s"}}},
         {"tmem": {"o": {"at": 0}}},

@@ -110,7 +110,8 @@ def test_a_picture_replaces_only_a_picture(explain, capsys):
     [
         ("sm_100a", 64, PINNED % "", [("tmem", 128), ("tmem", 64), ("tmem", 64)]),
         ("sm_100a", 512, "tiler: {kv: 64}", [("tmem", 64), ("tmem", 32), ("tmem", 256)]),
-        ("sm_100a", 104, "operands: {p: smem}", [("tmem", 128), ("smem", 32768), ("tmem", 128)]),
+        ("sm_100a", 128, "operands: {p: smem}", [("tmem", 128), ("smem", 32768), ("tmem", 128)]),
+        ("sm_100a", 256, "tiler: {q: 64}", [("tmem", 64), ("smem", 16384), ("tmem", 128)]),
         ("sm_90a", 256, "tiler: {kv: 80}", [("rmem", 40), ("rmem", 20), ("rmem", 128)]),
         ("sm_90a", 512, "", [("rmem", 32), ("smem", 8192), ("rmem", 128)]),
     ],
@@ -191,7 +192,7 @@ def test_the_unit_that_bounds_a_step(explain, arch, head_dim, more, unit):
     assert f"Estimate: a KV step is bound by {unit}, at " in explain(arch, head_dim, more)
 
 
-def test_blackwell_loads_v_again_where_it_is_k_and_hopper_does_not(explain):
+def test_v_is_loaded_again_only_where_blackwell_takes_it_in_slices(explain):
     def l2_cycles(arch, more=""):
         return explain(arch, 512, f"tiler: {{kv: 64}}\nschedule: {{cluster: 1}}\n{more}", "--json")["estimate"][
             "cycles"
@@ -201,9 +202,28 @@ def test_blackwell_loads_v_again_where_it_is_k_and_hopper_does_not(explain):
     assert l2_cycles("sm_90a", "operands: {v: k}") * 2 == l2_cycles("sm_90a")
 
 
+@pytest.mark.parametrize("head_dim", [512, "{qk: 576, v: 512}"])
+@pytest.mark.parametrize("more", ["", "operands: {v: k}", "decode: true", "schedule: {order: planned}"])
+def test_above_256_columns_blackwell_makes_each_product_once(explain, head_dim, more):
+    plan = explain("sm_100a", head_dim, more, "--json")
+    scores, columns = plan["tiler"]["q"] * plan["tiler"]["kv"], sum(plan["head_dim"].values())
+    assert plan["tiler"]["v"] == 512
+    assert plan["estimate"]["cycles"]["tensor cores"] == 2 * scores * columns // 8192
+
+
+def test_a_blackwell_backward_shows_its_tmem(explain):
+    text = explain("sm_100a", 128, "backward: true", "--layouts")
+    assert (
+        re.search(r"p +\[32, 96\) +64 inside s\n", text)
+        and "dQ  128 x 128 fp32, 128 TMEM columns at [128, 256)" in text
+    )
+    regions = explain("sm_100a", 512, "backward: true", "--json", "--layouts")["backward"]["tmem"]["regions"]
+    assert {each["name"]: each["reuses"] for each in regions} == {"sums": None, "s": "sums", "dp": "sums"}
+
+
 def test_the_estimate_counts_the_padding_of_a_head(explain):
-    cycles = explain("sm_100a", 96, "tiler: {q: 128, kv: 128}", "--json")["estimate"]["cycles"]
-    assert cycles["tensor cores"] == 2 * 128 * 128 * (96 + 128) // 8192
+    cycles = explain("sm_100a", 72, "tiler: {q: 128, kv: 128}", "--json")["estimate"]["cycles"]
+    assert cycles["tensor cores"] == 2 * 128 * 128 * (80 + 80) // 8192
 
 
 def test_p_inside_two_stages_of_s(explain):

@@ -31,7 +31,7 @@ def test_encodings_and_line_ends(encoding, line_end):
     ("plain", "typed"),
     [
         *(("bf16", word) for word in ("BF16", "bfloat16", "torch.bfloat16", "' bf16 '")),
-        *(("sm_100a", word) for word in ("sm100", "SM_100", "sm100a", "sm-100a")),
+        *(("sm_100a", word) for word in ("sm100", "SM_100", "sm100a", "sm-100a", "B200", "gb200")),
         *(("128", number) for number in ('"128"', "'128'", "128.0", "+128", "!!int 128")),
         *(("causal", mask) for mask in ("Causal", "{right: 0}", "{left: null, right: '0', align: Bottom-Right}")),
         ("head_dim: 128", "head_dim:\n    qk: 128\n    v: 128"),

@@ -1,4 +1,4 @@
-"""Writes layouts.json: what the DSL makes of the layouts that a generated sm_100a module uses."""
+"""Writes layouts.json: where the DSL's own MMAs would find a generated Blackwell module's operands in SMEM."""
 
 import json
 import sys
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import cutlass
 from cutlass import cute
-from cutlass.cute.nvgpu import tcgen05
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
+from fmhagen.codegen.device.common.tma import transposed
 from fmhagen.runtime.store import trace
 
 module = trace.import_file(sys.argv[1])
@@ -22,46 +23,29 @@ def values_of(tensor):
     return offsets
 
 
-def record_columns():
-    tmem, qk, pv = module.tmem_start(), module.qk_mma(), module.pv_mma()
-    fragments = {"s": module.c_in_tmem(qk, tmem), "o": module.c_in_tmem(pv, tmem)}
-    if hasattr(module, "TMEM_P"):
-        fragments["p"] = module.a_in_tmem(pv, tmem, module.TILE_KV)
-    found["columns"] = {name: tcgen05.find_tmem_tensor_col_offset(tensor) for name, tensor in fragments.items()}
-
-
-def record_smem_p():
-    shared, shape = module.shared_storage(), (128, module.TILE_KV)
-    counting = shared._replace(sP=cute.make_tensor(0, shared.sP.layout))
-    cells = cute.make_tensor(0, cute.make_layout(shape))
-    from_tmem = module.row_copy(tcgen05.Ld32x32bOp, module.tmem_columns(module.tmem_start(), module.TILE_KV))
-    by_mma = module.pv_mma().get_slice(0).partition_A(counting.sP)
-    swizzle = shared.sP.iterator.type.swizzle_type
-    found["swizzle"] = [swizzle.num_bits, swizzle.num_base, swizzle.num_shift]
-    found["start"] = module.SMEM_P
-    found["held"] = [values_of(from_tmem.get_slice(thread).partition_D(cells)) for thread in range(128)]
-    found["stored"] = [
-        [
-            [
-                x
-                for part in range(module.P_PARTS)
-                for x in values_of(module.p_destination(counting, stage, thread, part))
-            ]
-            for thread in range(128)
-        ]
-        for stage in range(module.P_STAGES)
-    ]
-    found["read"] = [
-        [values_of(by_mma[None, 0, step, stage]) for step in range(module.TILE_KV // 16)]
-        for stage in range(module.P_STAGES)
-    ]
+def record(name, tiles, way):
+    """The offsets of each step of 16 as the DSL partitions a B, and how the module's descriptor moves."""
+    operand, counting = way(tiles[None, None, 0]), cute.make_tensor(0, tiles.layout)
+    view, major = (
+        (transposed(counting), OperandMajorMode.MN) if operand.is_transposed else (counting, OperandMajorMode.K)
+    )
+    shape, source = (128, cute.size(view, mode=[0]), 16), tcgen05.OperandSource.SMEM
+    mma = tcgen05.MmaF16BF16Op(
+        module.DTYPE, cutlass.Float32, shape, tcgen05.CtaGroup.ONE, source, OperandMajorMode.K, major
+    )
+    steps = cute.make_tiled_mma(mma).get_slice(0).partition_B(view)
+    found[name] = {
+        "offsets": [values_of(steps[None, 0, step, 0]) for step in range(cute.size(view, mode=[1]) // 16)],
+        "rows": cute.size(tiles, mode=[0]),
+        "moves": [operand.step, operand.block],
+    }
 
 
 @cute.kernel
 def probe():
-    record_columns()
-    if cutlass.const_expr(hasattr(module, "SMEM_P")):
-        record_smem_p()
+    shared = module.shared_storage()
+    record("k", shared.sK, module.across)
+    record("v", shared.sV, module.down)
 
 
 @cute.jit
