@@ -39,7 +39,8 @@ _SPELLINGS = {
 _WORDS = {spelling: word for word, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
-def _word(value: object) -> object:
+def word_of(value: object) -> object:
+    """In its usual spelling."""
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
@@ -52,7 +53,7 @@ def _no_bool(value: object) -> object:
     return value
 
 
-Word = BeforeValidator(_word)
+Word = BeforeValidator(word_of)
 Number = BeforeValidator(_no_bool)
 Size = Annotated[int, Field(ge=1, le=4096), Number]
 Columns = Annotated[int, Field(ge=8, le=4096, multiple_of=8), Number]  # TMA's strides are multiples of 16 bytes
@@ -245,7 +246,7 @@ class Backward(Section):
 class Spec(Section):
     """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
 
-    arch: Annotated[Arch, BeforeValidator(_word, json_schema_input_type=Literal[Arch, Card])] = key(
+    arch: Annotated[Arch, BeforeValidator(word_of, json_schema_input_type=Literal[Arch, Card])] = key(
         ..., "The GPU, or a card's name. `sm_90a` is Hopper, and `sm_100a` (B200) and `sm_103a` (B300) are Blackwell."
     )
     dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
@@ -285,9 +286,9 @@ class Spec(Section):
     def _named_mask(cls, value: object) -> object:
         if isinstance(value, dict | Mask | None):
             return value
-        if _word(value) not in ("none", "causal"):
+        if word_of(value) not in ("none", "causal"):
             raise PydanticKnownError("literal_error", {"expected": "'none', 'causal' or a mapping"})
-        return {"right": 0} if _word(value) == "causal" else {}
+        return {"right": 0} if word_of(value) == "causal" else {}
 
 
 def spelt_out(section: tuple[str, ...], value: object) -> dict[str, object] | None:

@@ -19,6 +19,7 @@ class Schedule(NamedTuple):
     decode: bool
     order: str
     rows: int | None = None  # of a tile
+    is_low: bool = False  # whether most tiles have few rows, for which Blackwell has a tile of 64
 
 
 Schedules = tuple[Schedule, ...]
@@ -37,7 +38,8 @@ class Choice(NamedTuple):
 PLANNED = (Schedule(False, "planned"),)
 STATIC = {decode: (Schedule(decode, "static"),) for decode in (False, True)}
 DYNAMIC = {decode: (Schedule(decode, "dynamic"), *STATIC[decode]) for decode in (False, True)}
-BY_LENGTHS = {few: PLANNED + STATIC[few] + STATIC[not few] for few in (False, True)}
+LOW = {few: (Schedule(False, "planned", is_low=few),) for few in (False, True)}
+BY_LENGTHS = {few: LOW[few] + LOW[not few] + STATIC[few] + STATIC[not few] for few in (False, True)}
 FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from fmhagen.api.choice import Choice, Schedules, schedules_for
 from fmhagen.codegen.check import plan_document, try_plan
+from fmhagen.codegen.families.sm100.shapes import HALF_ROWS
 from fmhagen.codegen.model.arguments import forward_arguments
 from fmhagen.codegen.model.attention import read_attention
 from fmhagen.codegen.model.hardware import ARCHITECTURES, ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
 from fmhagen.codegen.spec.errors import Refusal, SpecError
-from fmhagen.codegen.spec.schema import FARTHEST, Spec
+from fmhagen.codegen.spec.schema import FARTHEST, Spec, word_of
 from fmhagen.runtime.call.checks import check_dense, check_group, is_whole, not_deterministic
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.interface import Argument, members_of
@@ -213,7 +214,8 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     if traits.dtype not in _DTYPE_NAMES:
         raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
-    decode, order, rows = traits.schedules[0]
+    decode, order, rows, is_low = traits.schedules[0]
+    rows = HALF_ROWS if is_low and word_of(arch) != "sm_90a" else rows
     page = None if traits.page_size is None or traits.indices else _page_rows(traits.page_size)
     values = {
         "arch": arch,

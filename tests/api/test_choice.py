@@ -48,11 +48,15 @@ def test_hopper(sizes, options, expected):
     assert chosen(*sizes, **options) == expected
 
 
+@pytest.mark.parametrize("arch", ["sm_100a", "B300"])
+def test_on_blackwell_a_step_of_mostly_decodes_takes_tiles_of_64_rows(arch):
+    assert chosen(8, 4, 300, 64, arch, seqlens_k=LENGTHS) == PLANNED | {"tiler": {"q": 64}}
+    assert chosen(8, 4, 300, 64, "H100", seqlens_k=LENGTHS) == PLANNED
+
+
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
-@pytest.mark.parametrize(
-    ("queries", "options"), [(4, {}), (5, {}), (9, {"num_splits": 2}), (4, {"seqlens_k": LENGTHS})]
-)
-def test_blackwell_gets_hoppers_schedules(arch, queries, options):
+@pytest.mark.parametrize(("queries", "options"), [(4, {}), (5, {}), (9, {"num_splits": 2}), (5, {"seqlens_k": LENGTHS})])
+def test_blackwell_otherwise_gets_hoppers_schedules(arch, queries, options):
     assert chosen(8, queries, 300, 64, arch, **options) == chosen(8, queries, 300, 64, "sm_90a", **options)
 
 
