@@ -134,7 +134,8 @@ def _ctas(spec: Spec, attention: Attention, tile_q: int) -> int:
 def _tiles_kv(spec: Spec, attention: Attention, ctas: int, folded: bool) -> Sequence[int]:
     key, asked = ("tiler", "kv"), spec.tiler.kv
     if asked is None:
-        is_heavy = not folded and (attention.biased or (attention.listed and attention.adjusts_scores))
+        extras = attention.listed + (attention.softcap is not None) + (attention.score is not None)
+        is_heavy = not folded and (attention.biased or extras > 1)
         return [128] if _is_pinned(spec) else [64] if is_heavy else [128, 64]  # 128 such scores a thread would spill
     if folded and ctas == 1:
         return choose(key, asked, WS_COLUMNS, "for one CTA with 64 rows")
