@@ -25,12 +25,12 @@ from fmhagen.runtime.module import Module
 from fmhagen.runtime.store.bundle import Bundle
 from fmhagen.runtime.store.target import Target
 
-KERNELS: dict[str, Direction] = {
-    "hd128_tmemp": "forward",
-    "hd512_causal_sm100": "forward",
-    "hd128_train_sm100": "backward",
+KERNELS: dict[str, tuple[Direction, list[str]]] = {
+    "hd128_tmemp": ("forward", []),
+    "hd512_causal_sm100": ("forward", []),
+    "hd128_train_sm100": ("backward", ["mask.left=200", "mask.right=0"]),  # unmasked, it never has a job of no steps
 }
-CASES = {"forward": ("many_tiles", "growing_maximum"), "backward": ("many_tiles", "few_key_tiles")}
+CASES = {"forward": ("many_tiles", "growing_maximum"), "backward": ("many_tiles", "few_key_tiles", "random_shapes")}
 PROCESSES = 12
 FLOOR = 0.9
 
@@ -46,7 +46,7 @@ def target_for(name: str, text: str) -> Target:
 
 
 def original(kernel: str) -> Target:
-    return target_of(module_of(kernel, KERNELS[kernel]), emulate=True)
+    return target_of(module_of(kernel, *KERNELS[kernel]), emulate=True)
 
 
 def mutants_of(kernel: str) -> Iterator[Mutant]:
