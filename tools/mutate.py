@@ -12,8 +12,8 @@ import multiprocessing
 import re
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult
 from pathlib import Path
 
 from fmhagen.cli.compile import compile_all
@@ -32,6 +32,7 @@ KERNELS: dict[str, tuple[Direction, list[str]]] = {
 }
 CASES = {"forward": ("many_tiles", "growing_maximum"), "backward": ("many_tiles", "few_key_tiles", "random_shapes")}
 PROCESSES = 12
+SECONDS = 60  # that a mutant may go on after the one before it has ended
 FLOOR = 0.9
 
 
@@ -97,6 +98,13 @@ def first_miss(bundle: Bundle, target: Target) -> str | None:
     return None
 
 
+def miss_of(run: AsyncResult[str | None]) -> str | None:
+    try:
+        return run.get(SECONDS)
+    except multiprocessing.TimeoutError:
+        return "it hangs"
+
+
 def compile_mutants(bundle: Bundle, kernel: str) -> bool:
     return compile_all([original(kernel), *(mutant.target for mutant in mutants_of(kernel))], bundle)
 
@@ -106,12 +114,12 @@ def run_mutants(bundle: Bundle, kernel: str) -> bool:
     sound, mutants, verdicts = original(kernel), list(mutants_of(kernel)), []
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fmhagen.verify", "fmhagen.runtime.loader"])
-    with ProcessPoolExecutor(PROCESSES, context, max_tasks_per_child=1) as pool:
-        first, *runs = [pool.submit(first_miss, bundle, target) for target in (sound, *(m.target for m in mutants))]
-        if miss := first.result():
+    with context.Pool(PROCESSES, maxtasksperchild=1) as pool:
+        first, *runs = [pool.apply_async(first_miss, (bundle, each)) for each in (sound, *(m.target for m in mutants))]
+        if miss := miss_of(first):
             sys.exit(f"{kernel} fails as it is: {miss}")
         for mutant, run in zip(mutants, runs, strict=True):
-            lints, miss = lint_codes(bundle, mutant.target) - lint_codes(bundle, sound), run.result()
+            lints, miss = lint_codes(bundle, mutant.target) - lint_codes(bundle, sound), miss_of(run)
             verdicts.append((bool(miss), bool(lints)))
             print(f"{'caught  ' if miss or lints else 'SURVIVED'} {mutant.change}")
             print(f"         emulator: {miss or 'nothing'}; lints: {', '.join(sorted(lints)) or 'nothing'}", flush=True)
