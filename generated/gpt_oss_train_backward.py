@@ -293,11 +293,16 @@ def prepare_rows(work: Work, forward: Forward, gradients: Gradients, scratch: Sc
 def sum_heads(work: Work, scratch: Scratch, mSinks: cute.Tensor, mdSinks: cute.Tensor) -> None:
     """A CTA sums the gradients that its head has one of."""
     head, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-    sink, total, row = logit_of(mSinks[head], LOG2_E), Float32(0.0), thread % TILE_Q
+    sink, row = logit_of(mSinks[head], LOG2_E), thread % TILE_Q
+    total, faint = Float32(0.0), Float32(0.0)  # exp2 gives no subnormal, so the smallest weights have a sum apart
     for index in cutlass.range(thread // TILE_Q, work.q_tiles(), 1024 // TILE_Q, unroll=4):
         facts = scratch.facts(work.seq, head, index)
-        total -= exp2(snapped(sink, facts.lse()[row]) - facts.lse()[row]) * facts.delta()[row]
-    mdSinks[head] = sum_over_cta(total)
+        power, delta = snapped(sink, facts.lse()[row]) - facts.lse()[row], facts.delta()[row]
+        if power < -64.0:
+            faint -= exp2(power + 64.0) * delta
+        else:
+            total -= exp2(power) * delta
+    mdSinks[head] = sum_over_cta(total) + sum_over_cta(faint) * 2.0**-64
 
 
 def post_job(shared: Shared, use: Uint32, job: Job) -> None:

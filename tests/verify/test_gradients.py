@@ -194,6 +194,12 @@ class IgnoresTheCap(RoundingBackward):
         return super().logits(scores)[0], 1, {}
 
 
+class FlushesSubnormalWeights(RoundingBackward):
+    def weights(self, logits, lse):
+        weights = super().weights(logits, lse)
+        return weights * (weights >= torch.finfo(torch.float32).smallest_normal)
+
+
 class OffOnItsHeads(RoundingBackward):
     def store(self, given, sums):
         super().store(given, {name: t * 1.05 if t.dim() == 1 else t for name, t in sums.items()})
@@ -240,6 +246,7 @@ class StartsAtTheFirstToken(RoundingBackward):
         (Unrepeatable(), "repeatability", "different bits"),
         (IgnoresTheCap(softcap=30.0), "softcap", "d_q has relative error"),
         (OffOnItsHeads(**taking("sinks")), "sinks", "d_sinks has relative error"),
+        (FlushesSubnormalWeights(**taking("sinks")), "sinks", "weights are subnormal"),
         (OffOnItsHeads(**SLOPED), "through_the_lse", "d_parameter_slope has relative error"),
         (TrustsLengths(**taking(*PADDED)), "wrong_lengths", "NaN"),
         (StartsAtTheFirstToken(**taking(*VARLEN)), "wrong_offsets", "between 10 and 10"),

@@ -147,6 +147,7 @@ def sinks(trial: Trial) -> None:
         inputs = trial.inputs(seq_q, seq_k, batch=2, heads=(len(logits), 2))
         inputs.others["sinks"].copy_(torch.tensor(logits))
         trial.check(inputs)
+    trial.check(with_sinks(trial.inputs(150, 333), -84), "with sinks whose weights are subnormal")
 
 
 def _exact(inputs: Inputs) -> Inputs:
