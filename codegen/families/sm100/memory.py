@@ -1,7 +1,7 @@
 """Where a Blackwell kernel keeps things: S, P and O in TMEM, and its operands in SMEM."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.allocator import ALWAYS, Lifetime, MemoryMap, Request, allocate, place, round_up
 from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, TMEM, TMEM_ALIGN, TMEM_LANES, WARP, WARPGROUP_WARPS
@@ -96,6 +96,8 @@ def _tmem_layouts(spec: Spec, shape: Shape) -> Iterator[list[Request]]:
                 p_stages = choose(("tmem", "p", "stages"), p.stages, own, where)[0]
                 requests["p"] = _tmem_request("p", p, _packed(shape, shape.tile_kv), p_stages)
             requests["o"] = _tmem_request("o", o, shape.o_columns, shape.teams)
+            if spec.tiler.v and not given:  # a refusal then points at the key that made O so wide
+                requests["o"] = replace(requests["o"], key=("tiler", "v"))
             if shape.q_source == "tmem":
                 requests["q"] = _tmem_request("q", q, _packed(shape, ring_of(shape).depth(shape)), shape.teams)
             yield [requests[name] for name in dict.fromkeys([*given, *requests])]

@@ -45,6 +45,11 @@ def test_a_whole_v_of_512_is_refused_with_its_columns(spec):
     assert message.endswith("this fits:\n    tiler: {v: 256}    384 columns")
 
 
+def test_with_no_tmem_in_the_spec_that_refusal_points_at_the_slice(spec):
+    _, line, *_ = refusal(spec(512, tiler={"q": 128, "v": 512})).splitlines()
+    assert line.endswith("v: 512")
+
+
 def test_a_layout_that_is_too_wide_gets_the_fixes_that_fit(spec):
     message = refusal(spec(256, tmem={"s": {"stages": 2}, "p": {}, "o": {}}))
     assert message.splitlines()[-4:] == [
