@@ -55,7 +55,9 @@ def test_on_blackwell_a_step_of_mostly_decodes_takes_tiles_of_64_rows(arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
-@pytest.mark.parametrize(("queries", "options"), [(4, {}), (5, {}), (9, {"num_splits": 2}), (5, {"seqlens_k": LENGTHS})])
+@pytest.mark.parametrize(
+    ("queries", "options"), [(4, {}), (5, {}), (9, {"num_splits": 2}), (5, {"seqlens_k": LENGTHS})]
+)
 def test_blackwell_otherwise_gets_hoppers_schedules(arch, queries, options):
     assert chosen(8, queries, 300, 64, arch, **options) == chosen(8, queries, 300, 64, "sm_90a", **options)
 
