@@ -53,7 +53,8 @@ def ffpa_module(name: str) -> Any:
             raise ModuleNotFoundError(package)
         sys.modules[package] = importlib.util.module_from_spec(spec)
     activation: Any = importlib.import_module("quack.activation")
-    activation.sub_packed_f32x2 = trace.cute.arch.sub_packed_f32x2  # where FFPA's Blackwell kernels look for it
+    arch = importlib.import_module("cutlass.cute.arch")
+    activation.sub_packed_f32x2 = arch.sub_packed_f32x2  # where FFPA's Blackwell kernels look for it
     return importlib.import_module(f"ffpa_attn.cute.{name}")
 
 

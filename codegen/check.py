@@ -20,7 +20,7 @@ Values = dict[str, Any]
 _FORMULA_KEYS = {"softmax": ("score", "parameters"), "mask": ("where", "labels")}
 _ABSENT = object()
 # The choices that decide a kernel's speed, and the fields of a plan that hold them.
-_CHOICES = {("tiler", "q"): "tile_q", ("tiler", "kv"): "tile_kv", ("schedule", "cluster"): "cluster"}
+_CHOICES = {("tiler", "q"): "tile_q", ("tiler", "kv"): "tile_kv"}
 
 
 def plan_document(document: Document, direction: Direction = "forward") -> Program:
@@ -139,7 +139,8 @@ def _side_effects(unasked: Program | None, fixed: Program, values: Values, fix: 
     edited = {(*fix.key, name) for name in fix.changes}
     if not unasked or ("arch",) in edited:
         return
-    for key, field in _CHOICES.items():
+    pairing = "cluster" if unasked.main.cta_group == fixed.main.cta_group else "cta_group"  # a pair is also a cluster
+    for key, field in (_CHOICES | {("schedule", pairing): pairing}).items():
         before, after = getattr(unasked.main, field), getattr(fixed.main, field)
         if before != after and key not in edited and _lookup(values, key) is _ABSENT:
             yield f"makes {'.'.join(key)} {after}, not {before}"

@@ -1,6 +1,7 @@
 """The specs that the report covers: the shipped ones for Blackwell, and the grid's as `attention` would derive them."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,7 +15,7 @@ BLACKWELLS = tuple(name for name, each in ARCHITECTURES.items() if each.emulated
 
 
 def write_specs(arch: str, folder: Path) -> dict[str, Path]:
-    grid = {
+    grid: dict[str, dict[str, Any]] = {
         f"d{head_dim}_{'full' if mask == 'none' else mask}": {
             "dtype": "bf16",
             "head_dim": head_dim,

@@ -35,7 +35,7 @@ def spec(**changes):
         ((8, 1, 4096), {"attn_mask": empty(4096)}, DYNAMIC | DECODE),
         ((8, 64, 4096), {"where": "k_pos < 9", "seqlens_k": LENGTHS}, PLANNED),
         ((8, 1, 4096), {"indices": integers(8, 1, 64), "decode": True}, DYNAMIC),
-        ((8, 1, 4096, 128, "sm_100a"), {"indices": integers(8, 1, 64)}, {}),
+        ((8, 1, 4096, 128, "sm_100a"), {"indices": integers(8, 1, 64)}, DYNAMIC),
         ((8, 9, 24), {"indices": integers(8, 9, 64), "seqlens_k": LENGTHS, "page_table": integers(8, 3)}, DYNAMIC),
         ((7, 900, 4096), {"indices": integers(900, 64), "cu_seqlens_q": LENGTHS, "seqlens_k": LENGTHS[1:]}, {}),
     ],

@@ -205,7 +205,7 @@ def test_the_sweep_has_each_kind_of_mask_on_each_family():
     forward = ("Sm90Plan", "Sm90WidePlan", "Sm100Plan")
     assert met == {
         *itertools.product((*forward, "FusedPlan", "StoredPlan"), ("where", "tensor")),
-        *itertools.product((*forward, "ScatterPlan"), ["indices"]),
+        *itertools.product((*forward, "ScatterPlan", "Sm100ScatterPlan"), ["indices"]),
     }
     words = set(re.findall(r"\w+|[^\w\s()\[\],]+", " ".join(each["where"] for each in sweep.CONDITIONS.values())))
     assert words >= {*conditions.VARIABLES, *conditions.FUNCTIONS, *conditions.COMPARISONS, "//", "%", "not"}
@@ -213,7 +213,7 @@ def test_the_sweep_has_each_kind_of_mask_on_each_family():
 
 def test_random_specs_have_each_kind_of_mask():
     for specs in (masked_specs("sm_100a"), backward_specs("sm_90a", masks=True)):
-        assert {key for values in itertools.islice(specs, 12) for key in values["mask"]} >= {
+        assert {key for values in itertools.islice(specs, 30) for key in values["mask"]} >= {
             "where",
             "tensor",
             "indices",

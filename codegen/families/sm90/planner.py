@@ -136,7 +136,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     if max(keys) % step or max(keys) > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
-    q_sources = [spec.operands.q or "smem"]
+    q_sources = choose(("operands", "q"), spec.operands.q, ["smem", "rmem"], where)[:1]
     p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
     return [Shape(*shape) for shape in product(rows, keys, q_sources, p_sources) if shape[1] % step == 0]
 
