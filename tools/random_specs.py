@@ -99,7 +99,7 @@ def backward_specs(arch: str, seed: int = 0, masks: bool = False) -> Iterator[Va
     rng = random.Random(f"backward {seed}")
     for values in (masked_specs if masks else accepted_specs)(arch, seed):
         for _ in range(1 if arch == "sm_90a" else 4):  # on Blackwell, many a guess at its TMEM is refused
-            asked = _backward(rng, arch)
+            asked = {} if masks and "indices" in values["mask"] else _backward(rng, arch)  # that has few keys to set
             if masks and values["mask"].get("tensor", "bool") != "bool":
                 asked["bias"] = rng.choice([None, True])
             if _plans(both := values | {"backward": _without_gaps(asked) or True}, "backward"):

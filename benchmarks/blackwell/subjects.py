@@ -1,12 +1,11 @@
 """The specs that the report covers: the shipped ones for Blackwell, and the grid's as `attention` would derive them."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from benchmarks.grid import HEAD_DIMS
-from fmhagen.codegen.check import plan_document
+from fmhagen.codegen.check import plan_document, values_of
 from fmhagen.codegen.spec.settings import read_spec
 from fmhagen.loading.sources import shipped_specs
 from fmhagen.runtime.hardware import ARCHITECTURES
@@ -15,7 +14,7 @@ BLACKWELLS = tuple(name for name, each in ARCHITECTURES.items() if each.emulated
 
 
 def write_specs(arch: str, folder: Path) -> dict[str, Path]:
-    grid: dict[str, dict[str, Any]] = {
+    grid = {
         f"d{head_dim}_{'full' if mask == 'none' else mask}": {
             "dtype": "bf16",
             "head_dim": head_dim,
@@ -28,7 +27,7 @@ def write_specs(arch: str, folder: Path) -> dict[str, Path]:
     }
     documents = {name: read_spec(path) for name, path in shipped_specs().items()}
     shipped = {
-        name: each.values for name, each in documents.items() if plan_document(each).attention.arch in BLACKWELLS
+        name: values_of(each) for name, each in documents.items() if plan_document(each).attention.arch in BLACKWELLS
     }
     folder.mkdir(parents=True, exist_ok=True)
     paths = {}

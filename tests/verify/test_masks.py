@@ -213,7 +213,7 @@ def test_the_sweep_has_each_kind_of_mask_on_each_family():
 
 def test_random_specs_have_each_kind_of_mask():
     for specs in (masked_specs("sm_100a"), backward_specs("sm_90a", masks=True)):
-        assert {key for values in itertools.islice(specs, 30) for key in values["mask"]} >= {
+        assert {key for values in itertools.islice(specs, 12) for key in values["mask"]} >= {
             "where",
             "tensor",
             "indices",
