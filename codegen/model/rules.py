@@ -1,6 +1,6 @@
 """Rules that hold in every family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..spec.errors import Fix, Key, Refusal
@@ -8,6 +8,7 @@ from ..spec.schema import Spec
 from .hardware import ELEMENTS
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def rescale_threshold(spec: Spec) -> float:
@@ -38,6 +39,17 @@ def choose(key: Key, given: T | None, allowed: Sequence[T], where: str) -> Seque
             fixes=[Fix(key[:-1], {key[-1]: value}) for value in allowed],
         )
     return [given]
+
+
+def first_accepted(options: Iterable[T], attempt: Callable[[T], R]) -> R:
+    """If every option is refused, the refusal is that of the last."""
+    *preferred, last = options
+    for option in preferred:
+        try:
+            return attempt(option)
+        except Refusal:
+            continue
+    return attempt(last)
 
 
 def refuse_if_set(key: Key, given: object, reason: str) -> None:

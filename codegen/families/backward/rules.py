@@ -1,6 +1,6 @@
 """Rules that the backward families share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...model.allocator import MemoryMap, Request, place, round_up
@@ -8,6 +8,7 @@ from ...model.arguments import Argument, Dims
 from ...model.attention import Attention
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Kernel
+from ...model.rules import choose
 from ...model.warps import Channel, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Backward, Spec
@@ -107,6 +108,12 @@ def with_small_kernels(plan: BackwardPlan, share_rows: str) -> tuple[Kernel, ...
         plan,
         *[Kernel(name="sum_heads")] * bool(a.sink or a.parameters),
     )
+
+
+def ring_stages(asked: Backward, most: int, smem: Callable[[int], MemoryMap]) -> int:
+    """The spec's own, or else as many as fit."""
+    fitting = [stages for stages in range(most, 1, -1) if smem(stages).fits]
+    return choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]
 
 
 def lay_out(channels: Sequence[Channel], buffers: Buffers) -> MemoryMap:

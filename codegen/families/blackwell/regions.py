@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...model.allocator import ALWAYS, Lifetime, MemoryMap, Request, allocate, place
 from ...model.hardware import TMEM, TMEM_ALIGN
-from ...model.rules import choose, refuse_if_set
+from ...model.rules import choose, first_accepted, refuse_if_set
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Backward, Spec, TmemRegion
 from ..backward.rules import Buffers
@@ -38,13 +38,9 @@ def place_regions(spec: Spec, needs: Mapping[str, Need], stages: Sequence[int], 
         *(Fix((*KEY, name), {"at": None, "stages": None}) for name in given),
         Fix(("backward",), {"tmem": None}),
     ]
-    *preferred, last = _layouts(given, needs, stages)
-    for requests in preferred:
-        try:
-            return allocate(TMEM, _with_offsets(requests, needs), spec.arch)
-        except Refusal:
-            continue
-    return allocate(TMEM, _with_offsets(last, needs), spec.arch, fixes=fixes)
+    return first_accepted(
+        _layouts(given, needs, stages), lambda each: allocate(TMEM, _with_offsets(each, needs), spec.arch, fixes=fixes)
+    )
 
 
 def _layouts(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...model.allocator import ALWAYS, Lifetime, MemoryMap, Request, allocate, place, round_up
 from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, TMEM, TMEM_ALIGN, TMEM_LANES, WARP, WARPGROUP_WARPS
-from ...model.rules import choose, refuse_if_set
+from ...model.rules import choose, first_accepted, refuse_if_set
 from ...model.warps import Channel, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec, TmemRegion
@@ -60,13 +60,7 @@ def ring_of(shape: Shape) -> Ring:
 
 def place_tmem(spec: Spec, shape: Shape) -> MemoryMap:
     """The first layout that fits. If none does, the refusal is that of the smallest."""
-    *preferred, smallest = _tmem_layouts(spec, shape)
-    for requests in preferred:
-        try:
-            return _allocate_tmem(requests, shape)
-        except Refusal:
-            continue
-    return _allocate_tmem(smallest, shape)
+    return first_accepted(_tmem_layouts(spec, shape), lambda requests: _allocate_tmem(requests, shape))
 
 
 def _tmem_layouts(spec: Spec, shape: Shape) -> Iterator[list[Request]]:

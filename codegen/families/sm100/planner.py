@@ -7,7 +7,7 @@ from ...model.allocator import MemoryMap, round_up
 from ...model.attention import Attention
 from ...model.hardware import ARCHITECTURES, MMA_MAX_N, WARPGROUP_WARPS
 from ...model.plan import Plan
-from ...model.rules import refuse_if_set, rescale_threshold
+from ...model.rules import first_accepted, refuse_if_set, rescale_threshold
 from ...model.warps import Channel, Party, Role
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
@@ -85,13 +85,7 @@ class Sm100Plan(Plan):
 
 def plan_sm100(spec: Spec, attention: Attention) -> Sm100Plan:
     check_head_dims(spec)
-    *preferred, last = shapes(spec, attention)
-    for shape in preferred:
-        try:
-            return _plan_shape(spec, shape)
-        except Refusal:
-            continue
-    return _plan_shape(spec, last)
+    return first_accepted(shapes(spec, attention), lambda shape: _plan_shape(spec, shape))
 
 
 def check_head_dims(spec: Spec) -> None:

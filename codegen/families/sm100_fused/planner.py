@@ -33,8 +33,7 @@ def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
         "dq": Need(qk, LATER, hosts=(None, "dp")),
         "p": Need(TILE_Q // 2, LATER, hosts=(None, "s"), offset=TILE_Q // 4),
     }
-    fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, n).fits]
-    stages = choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]
+    stages = rules.ring_stages(asked, MOST_STAGES, lambda n: _smem(attention, n))
     return FusedPlan(
         attention=attention,
         deterministic=bool(asked.deterministic),

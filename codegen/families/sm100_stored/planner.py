@@ -25,8 +25,7 @@ def plan_stored(spec: Spec, attention: Attention) -> StoredPlan:
     scores = Need(KEY_TILE, LATER, hosts=("sums", None))  # a job makes these or a gradient, never both
     needs = {"sums": Need(stored.widest_slice(attention), EARLIER), "s": scores, "dp": scores}
     tmem = place_regions(spec, needs, [2, 1], where)
-    fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, tmem, n).fits]
-    stages = choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]
+    stages = rules.ring_stages(asked, MOST_STAGES, lambda n: _smem(attention, tmem, n))
     return StoredPlan(
         attention=attention,
         tile_q=STRIP_ROWS,

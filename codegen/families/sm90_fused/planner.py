@@ -26,8 +26,7 @@ def plan_fused(spec: Spec, attention: Attention) -> FusedPlan:
     heights = [64, 128] if attention.adjusts_scores else [128, 64]  # with derivatives to hold, 128 rows spill
     tile_q = choose(("backward", "tiler", "q"), asked.tiler.q, heights if is_narrow else [64], where)[0]
     choose(("backward", "tiler", "kv"), asked.tiler.kv, [KEY_TILE], where)
-    fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, tile_q, n).fits]
-    stages = choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]
+    stages = rules.ring_stages(asked, MOST_STAGES, lambda n: _smem(attention, tile_q, n))
     return FusedPlan(
         attention=attention,
         deterministic=bool(asked.deterministic),

@@ -22,8 +22,7 @@ def plan_stored(spec: Spec, attention: Attention) -> StoredPlan:
     keys, cause = ([128], "with a softcap or a score") if attention.adjusts_scores else ([256, 128], where)
     keys, cause = ([KEY_TILE], "with `mask.where` or `mask.tensor`") if attention.listed else (keys, cause)
     tile_kv = choose(("backward", "tiler", "kv"), asked.tiler.kv, keys, cause)[0]
-    fitting = [n for n in range(MOST_STAGES, 1, -1) if _smem(attention, tile_kv, n).fits]
-    stages = choose(("backward", "stages"), asked.stages, fitting, "to fit in SMEM")[0]
+    stages = rules.ring_stages(asked, MOST_STAGES, lambda n: _smem(attention, tile_kv, n))
     return StoredPlan(
         attention=attention,
         tile_q=STRIP_ROWS,
