@@ -1,9 +1,9 @@
 """What was found, as Markdown."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.grid import CUDNN, FA4, FFPA, OURS
+from fmhagen.workbench import markup
 
 COLUMNS = (OURS, FA4, CUDNN, FFPA)
 
@@ -52,7 +52,7 @@ class Report:
     def _verification(self) -> list[str]:
         rows = [(name, "passed" if v.passed else "FAILED", str(v.cases)) for name, v in self.verdicts.items()]
         failures = [f"```\n{each.output}\n```" for each in self.verdicts.values() if not each.passed]
-        return ["## Verification", _table(("Spec", "`verify`", "Cases passed"), rows), *failures]
+        return ["## Verification", markup.table(("Spec", "`verify`", "Cases passed"), rows), *failures]
 
     def _speed(self) -> list[str]:
         rows = [
@@ -63,7 +63,7 @@ class Report:
             f"- {s.module}, {s.shape}: {name}: {text}" for s in self.speeds for name, text in s.problems.items()
         ]
         method = "Only specs that passed are timed, in turn with the peers. The ratio is ours to the fastest peer's."
-        table = _table(("Module", "Shape", "Unit", *COLUMNS, "Ratio"), rows)
+        table = markup.table(("Module", "Shape", "Unit", *COLUMNS, "Ratio"), rows)
         return ["## Speed", method, table, *["\n".join(problems)] * bool(problems)]
 
 
@@ -73,7 +73,3 @@ def _cell(speeds: Speeds, name: str) -> str:
 
 def _ratio(speeds: Speeds) -> str:
     return "" if speeds.ratio is None else f"{speeds.ratio:.2f}"
-
-
-def _table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ("---",) * len(heading), *rows))
