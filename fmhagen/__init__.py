@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fmhagen.api.functional import attention, spec_for
     from fmhagen.api.load import load
     from fmhagen.codegen.spec.errors import SpecError
+    from fmhagen.integrations.aten import register_torch
     from fmhagen.integrations.sdpa import scaled_dot_product_attention
     from fmhagen.integrations.transformers import register_transformers
     from fmhagen.runtime.errors import KernelError
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "load",
     "merge",
+    "register_torch",
     "register_transformers",
     "scaled_dot_product_attention",
     "spec_for",
@@ -32,6 +34,7 @@ _HOMES = {
     "attention": "fmhagen.api.functional",
     "load": "fmhagen.api.load",
     "merge": "fmhagen.runtime.partial",
+    "register_torch": "fmhagen.integrations.aten",
     "register_transformers": "fmhagen.integrations.transformers",
     "scaled_dot_product_attention": "fmhagen.integrations.sdpa",
     "spec_for": "fmhagen.api.functional",
