@@ -35,7 +35,6 @@ def _forward_into(
     alibi_slopes: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
-    rng_state: Tensor | None = None,
 ) -> Tensor:
     """The LSE. Torch 2.11 has neither this op, nor `block_table` and `num_splits`."""
     if return_debug_mask:
@@ -51,9 +50,10 @@ def _forward_into(
         raise ValueError("block_table needs seqused_k")
     if out.stride(-1) == 1:
         given["out"] = out
-    options = Options(*_band(is_causal, window_size_left, window_size_right), num_splits=num_splits or None)
+    left, right = _band(is_causal, window_size_left, window_size_right)
+    options = Options(left, right, num_splits=num_splits or None, return_lse=True)
     with torch.no_grad():
-        result, lse = CALLS.recall(prepare, given, options._replace(return_lse=True))(given, scale)
+        result, lse = CALLS.recall(prepare, given, options)(given, scale)
     if result is not out:
         out.copy_(result)
     found: Tensor = lse
@@ -114,7 +114,8 @@ def _heads_first_forward(
 def _heads_first_backward(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, *others: Any, scale: float | None = None
 ) -> tuple[Tensor, ...]:
-    return _transposed(*_backward(*_transposed(grad_out, query, key, value, out), *others, scale=scale))
+    arguments: tuple[Any, ...] = (*_transposed(grad_out, query, key, value, out), *others)
+    return _transposed(*_backward(*arguments, scale=scale))
 
 
 def _transposed(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -61,7 +61,9 @@ def _ours(
             "torch's context parallel keeps only its last step's seed for the backward"
         )
     width_qk, width_v = q.shape[-1], v.shape[-1]
-    if width_qk % _COLUMNS and k.shape[-1] == width_qk:
+    if width_qk % _COLUMNS:
+        if k.shape[-1:] != (width_qk,):
+            raise ValueError(f"key has shape {tuple(k.shape)}, and must have query's head dim of {width_qk}")
         q, k, scale = _padded(q), _padded(k), int(width_qk) ** -0.5 if scale is None else scale
     if width_v % _COLUMNS:
         v = _padded(v)
