@@ -27,6 +27,7 @@ ELEMENTS = {
     "fp32": Element("float32", "Float32"),
     "bool": Element("bool", "Boolean"),
     "int32": Element("int32", "Int32"),
+    "int64": Element("int64", "Int64"),
 }
 
 

@@ -115,6 +115,7 @@ class Interface(Record):
     tile_kv: int
     mask: Mask
     where: str | None = None
+    rotary: Literal["interleaved", "halves"] | None = None
     softcap: float | None = None
     score: str | None = None
     function: Literal["exp", "sigmoid", "relu"] = "exp"
@@ -229,8 +230,19 @@ class Interface(Record):
         return self.arguments["q"].packed
 
     @property
-    def cache(self) -> Literal["dense", "padded", "paged"]:
+    def cache(self) -> Literal["dense", "padded", "paged", "pooled"]:
+        if "slots" in self.dims:
+            return "pooled"
         return "paged" if "pages" in self.dims else "padded" if "seqlens_k" in self.arguments else "dense"
+
+    @property
+    def drops(self) -> bool:
+        return "dropout" in self.arguments
+
+    @property
+    def appends(self) -> bool:
+        """Whether it writes in k and v."""
+        return "k_new" in self.arguments
 
     @property
     def decode(self) -> bool:

@@ -38,7 +38,7 @@ class Variables(list[Variable]):
 def cute_name(tensor: str) -> str:
     if tensor.startswith("d_"):
         return f"md{cute_name(tensor[2:])[1:]}"
-    if tensor.startswith(("parameter_", "label_")):  # users' names may differ only in their underscores
+    if tensor.startswith(("parameter_", "constant_", "label_")):  # users' names may differ only in their underscores
         return f"m{tensor.capitalize()}"
     return _TENSOR_NAMES.get(tensor, "m" + tensor.title().replace("_", ""))
 
@@ -109,8 +109,8 @@ class Division(NamedTuple):
 def division(plan: Plan) -> Division:
     a = plan.attention
     head = "kv_head" if a.decode else "head"
-    starts = [*["q_start"] * a.varlen, *["k_start"] * a.packed_keys]
-    longest = ["seqlen_q", "seqlen_k", *["Int32(0)"] * len(starts)]
+    starts = [*["q_start"] * a.varlen, *["k_start"] * a.packed_keys, *["k_start", "slot"] * a.pooled]
+    longest = ["seqlen_q", "seqlen_k", *("Int32(mK.shape[0])" if name == "slot" else "Int32(0)" for name in starts)]
     own = ["seqlen_q" if a.varlen else "self.seq.seqlen_q", "seqlen_k", *starts]
     padded_group = "parts_of(group, TILE_Q) * TILE_Q" if a.mask.indices else "(group + 7) & ~7"
     rows_per_token = "group" if a.planned else padded_group

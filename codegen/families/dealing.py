@@ -20,7 +20,7 @@ def dealing_channels(attention: Attention, dealer: Role, reading_warps: int, clu
 
 def job_words(attention: Attention) -> int:
     """Room for a tile and its sequence."""
-    return 12 + attention.listed
+    return 12 + attention.listed + attention.pooled
 
 
 def board_request(attention: Attention) -> Request:

@@ -32,6 +32,8 @@ class Argument:
 SPEC_KEYS = {
     "sinks": "`softmax: {sink: true}`",
     "parameters": "that name in `softmax.parameters`",
+    "constants": "that name in `softmax.constants`",
+    "dropout": "`softmax: {dropout: true}`",
     "labels": "that name in `mask.labels`",
     "attn_mask": "`mask.tensor`",
     "indices": "`mask: {indices: true}`",
@@ -39,6 +41,12 @@ SPEC_KEYS = {
     "cu_seqlens_k": "`batch: varlen` and `cache: dense`",
     "seqlens_k": "`cache: padded` or `cache: paged`",
     "page_table": "`cache: paged`",
+    "cache_slots": "`cache: pooled`",
+    "cache_starts": "`cache: pooled`",
+    "k_new": "`append`",
+    "v_new": "`append`, and a V apart from K",
+    "rotary_cos": "`append.rotary`",
+    "rotary_sin": "`append.rotary`",
 }
 
 
@@ -46,12 +54,15 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
     """In the order of FmhaKernel's parameters, which a released spec keeps."""
     batch, seq_q = (1, "tokens_q") if a.varlen else ("batch", "seq_q")
     keys: Dims = (1, "tokens_k") if a.packed_keys else ("pages", "page_size") if a.page else ("batch", "seq_k")
+    keys = ("slots", "seq_k") if a.pooled else keys
     rows, statistic = (seq_q, "heads_q"), (batch, "heads_q", seq_q)
     out_dtype, splits = a.dtype if a.normalize else "fp32", "splits" if a.varlen else "splits * batch"
     divided: tuple[Part, ...] = ("loaders", "division")
     lengths: tuple[Part, ...] = ("division", "work")
     positions: Dims = ("batch", "positions") if a.page else keys
     mask_dims = ("mask_batch", "mask_heads", "mask_rows", positions[1])
+    new, rotates = ("batch", "seq_new", "heads_kv"), bool(a.append and a.append.rotary)
+    angles = ("rotary_positions", "rotary_pairs")
     declared = [
         (True, Argument("q", "input", a.dtype, (batch, *rows, a.head_dim_qk), "tma", divided)),
         (True, Argument("k", "input", a.dtype, (*keys, "heads_kv", a.head_dim_qk), "tma", divided)),
@@ -62,6 +73,14 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
             for name in a.parameters
         ),
         *(
+            (
+                True,
+                Argument(f"constant_{name}", "input", "fp32", ("batch", "heads_q"), "rows", ("logits",), "constants"),
+            )
+            for name in a.constants
+        ),
+        (a.dropout, Argument("dropout", "input", "int64", (2,), "rows", (*lengths, "results"))),
+        *(
             (True, Argument(f"label_{name}", "input", "int32", positions, "rows", ("pattern",), "labels"))
             for name in a.mask.labels
         ),
@@ -71,6 +90,12 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
         (a.packed_keys, Argument("cu_seqlens_k", "input", "int32", ("batch + 1",), "rows", lengths)),
         (a.cache != "dense", Argument("seqlens_k", "input", "int32", ("batch",), "rows", lengths)),
         (a.cache == "paged", Argument("page_table", "input", "int32", ("batch", "max_pages"), "rows", divided)),
+        (a.pooled, Argument("cache_slots", "input", "int32", ("batch",), "rows", lengths)),
+        (a.pooled, Argument("cache_starts", "input", "int32", ("batch",), "rows", lengths)),
+        (bool(a.append), Argument("k_new", "input", a.dtype, (*new, a.head_dim_qk), "tma")),
+        (bool(a.append) and not a.v_is_k, Argument("v_new", "input", a.dtype, (*new, a.head_dim_v), "tma")),
+        (rotates, Argument("rotary_cos", "input", a.dtype, angles, "tma")),
+        (rotates, Argument("rotary_sin", "input", a.dtype, angles, "tma")),
         (True, Argument("out", "output", out_dtype, (batch, *rows, a.head_dim_v), "tma", ("results",))),
         (a.lse, Argument("lse", "output", "fp32", statistic, "rows", ("results",))),
         (not a.normalize, Argument("row_max", "output", "fp32", statistic, "rows", ("results",))),
@@ -98,7 +123,7 @@ def backward_arguments(a: Attention) -> tuple[Argument, ...]:
         *(
             Argument(f"d_{each.name}", "output", each.dtype, each.dims, each.access)
             for each in inputs
-            if each.dtype != "int32" and each.name != "attn_mask"
+            if not each.dtype.startswith("int") and each.name != "attn_mask" and each.group != "constants"
         ),
         *[Argument("d_attn_mask", "output", str(a.mask.tensor), every_score, "whole")] * a.bias_gradient,
     )

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 from ..spec import conditions, expressions
 from ..spec.errors import Fix, Refusal
-from ..spec.schema import Arch, DType, Function, Mask, Spec
+from ..spec.schema import Append, Arch, DType, Function, Mask, Spec
 from .allocator import round_up
 from .formulas import read_score, read_where
 from .hardware import ELEMENTS, Element
 from .rules import choose, refuse_if_set
 
 PAGE_ROWS = (16, 32, 64, 1)
+ROTARY_COLUMNS = 16  # are rotated at least
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,9 @@ class Attention:
     bias_gradient: bool = False
     function: Function = "exp"
     offset: float | None = None  # in place of the running maximum
+    constants: tuple[str, ...] = ()
+    dropout: bool = False
+    append: Append | None = None
 
     @property
     def has_maximum(self) -> bool:
@@ -130,6 +134,11 @@ class Attention:
         return self.varlen and self.cache == "dense"
 
     @property
+    def pooled(self) -> bool:
+        """Whether a sequence's keys may be in any slot of the cache, and start at any row."""
+        return self.cache == "pooled"
+
+    @property
     def tiled_output(self) -> bool:
         """Whether a tile of O is a box of a 16-bit tensor, which TMA can store."""
         return self.normalize and not (self.splits_keys or self.varlen)
@@ -155,6 +164,8 @@ def read_attention(spec: Spec) -> Attention:
         raise Refusal(("operands", "v"), f"V cannot be K: it has {dims.v} columns and K has {dims.qk}")
     score, where = read_score(spec), read_where(spec)
     _check_mask_tensors(spec, score)
+    _check_dropout(spec)
+    _check_cache(spec)
     offset = _read_offset(spec)
     if spec.cache != "paged":
         refuse_if_set(("tiler", "page"), spec.tiler.page, "the cache is not paged")
@@ -185,6 +196,9 @@ def read_attention(spec: Spec) -> Attention:
         order=_read_order(spec),
         function=softmax.function,
         offset=offset,
+        constants=softmax.constants,
+        dropout=softmax.dropout,
+        append=spec.append,
     )
     if "align" in mask.model_fields_set and not attention.has_diagonal:
         message = "`mask.align` has no effect without `left`, `right`, or a score or a condition with q_pos"
@@ -195,8 +209,9 @@ def read_attention(spec: Spec) -> Attention:
 def read_differentiated(spec: Spec) -> Attention:
     """What the backward differentiates. It is the same however the forward splits its keys, or finds V, or ends."""
     attention = read_attention(spec)
-    if attention.page:
-        raise Refusal(("backward",), "a paged cache has no gradient", fixes=[Fix((), {"backward": None})])
+    if attention.page or attention.pooled or attention.append:
+        cause = "a cache that is appended to" if attention.append else f"a {attention.cache} cache"
+        raise Refusal(("backward",), f"{cause} has no gradient", fixes=[Fix((), {"backward": None})])
     if spec.softmax.lse is False:
         fixes = [Fix(("softmax",), {"lse": None}), Fix((), {"backward": None})]
         raise Refusal(("backward",), "`backward` needs the LSE, which `softmax.lse: false` leaves out", fixes=fixes)
@@ -238,6 +253,21 @@ def _check_mask_tensors(spec: Spec, score: expressions.Expression | None) -> Non
     refuse_if_set(("decode",), spec.decode or None, "`mask.indices` packs heads and splits keys by itself")
     refuse_if_set(("tiler", "page"), spec.tiler.page, "`mask.indices` reads pages of any size, row by row")
     choose(("schedule", "order"), spec.schedule.order, ["static", "dynamic"], "with `mask.indices`")
+
+
+def _check_dropout(spec: Spec) -> None:
+    if spec.softmax.dropout and (spec.mask.indices or spec.softmax.function != "exp"):
+        cause = "`mask.indices`" if spec.mask.indices else f"`function: {spec.softmax.function}`"
+        raise Refusal(("softmax", "dropout"), f"there is no dropout with {cause}")
+
+
+def _check_cache(spec: Spec) -> None:
+    if spec.cache == "pooled" and (spec.mask.where is not None or spec.mask.tensor or spec.mask.indices):
+        raise Refusal(("cache",), "a pooled cache takes no `mask.where`, `mask.tensor` or `mask.indices`")
+    if spec.append and (spec.cache == "dense" or spec.batch == "varlen"):
+        raise Refusal(("append",), "`append` needs a dense batch, and a padded, paged or pooled cache")
+    if spec.append and spec.append.rotary and spec.head_dim.qk < ROTARY_COLUMNS:
+        raise Refusal(("append", "rotary"), f"a rotary embedding needs a head of {ROTARY_COLUMNS} columns or more")
 
 
 def _read_page(spec: Spec) -> int | None:

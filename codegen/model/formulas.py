@@ -13,11 +13,14 @@ T = TypeVar("T")
 
 
 def read_score(spec: Spec) -> expressions.Expression | None:
-    key, text, parameters = ("softmax", "score"), spec.softmax.score, spec.softmax.parameters
-    _check_free(("softmax", "parameters"), parameters, (*expressions.VARIABLES, *expressions.FUNCTIONS))
-    score = _parsed(key, expressions.parse, text, parameters)
+    key, text, taken = ("softmax", "score"), spec.softmax.score, (*expressions.VARIABLES, *expressions.FUNCTIONS)
+    parameters, constants = spec.softmax.parameters, spec.softmax.constants
+    _check_free(("softmax", "parameters"), parameters, taken)
+    _check_free(("softmax", "constants"), constants, (*taken, *parameters))
+    score = _parsed(key, expressions.parse, text, (*parameters, *constants))
     used = set(() if score is None else expressions.names(score))
     _check_used(("softmax", "parameters"), parameters, key, used)
+    _check_used(("softmax", "constants"), constants, key, used)
     if score is not None and "score" not in used:
         raise Refusal(key, "`softmax.score` must use `score`, the scaled product of query and key")
     if score == "score":

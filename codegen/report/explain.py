@@ -114,8 +114,11 @@ def title(program: Program) -> str:
         "sinks": attention.sink,
         f"softcap {attention.softcap}": attention.softcap,
         "a custom score": attention.score is not None,
+        "dropout": attention.dropout,
         "a ragged batch": attention.varlen,
         f"a {attention.cache} cache": attention.cache != "dense",
+        "appended keys": attention.append,
+        "a rotary embedding": attention.append and attention.append.rotary,
         "unnormalized": not attention.normalize,
     }
     parts += [name for name, present in features.items() if present]

@@ -202,6 +202,12 @@ class Softmax(Section):
     parameters: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = key(
         (), "Names in `score` that stand for one number for each query head. The call takes them as `parameters`."
     )
+    constants: Annotated[tuple[ParameterName, ...], Field(max_length=4)] = key(
+        (),
+        "Names in `score` that stand for one number for each sequence and query head, with no gradient. The call "
+        "takes them as `constants`.",
+    )
+    dropout: bool = key(False, "Drops weights at random, and scales up the rest. The call takes `dropout_p`.")
 
 
 class Schedule(Section):
@@ -213,6 +219,14 @@ class Schedule(Section):
         "static",
         "`static` deals the tiles in advance. `dynamic` deals them as CTAs come free, and `planned` also "
         "packs grouped heads and splits long sequences, going by the lengths on the GPU. Both add scratch arguments.",
+    )
+
+
+class Append(Section):
+    rotary: Annotated[Literal["interleaved", "halves"], Word] | None = key(
+        None,
+        "Rotates the new keys and the queries, in pairs of neighbouring columns or of one from each half. The call "
+        "takes `rotary_cos` and `rotary_sin`.",
     )
 
 
@@ -243,6 +257,12 @@ class Backward(Section):
     tmem: BackwardTmem = key(BackwardTmem(), "Blackwell: its regions of tensor memory, packed as the forward's are.")
 
 
+def _section_or_not(value: object) -> object:
+    if isinstance(value, dict | Section | None):
+        return value or {}
+    return {} if TypeAdapter(bool).validate_python(value) else None
+
+
 class Spec(Section):
     """A fused-attention kernel. The planner chooses the tiles, operands and stages that the spec leaves out."""
 
@@ -255,8 +275,13 @@ class Spec(Section):
     batch: Annotated[Literal["dense", "varlen"], Word] = key(
         "dense", "`varlen` packs sequences of any lengths end to end. The call takes `cu_seqlens_q`."
     )
-    cache: Annotated[Literal["dense", "padded", "paged"], Word] = key(
-        "dense", "How K and V are stored. `padded` takes `seqlens_k`, and `paged` takes `page_table` too."
+    cache: Annotated[Literal["dense", "padded", "paged", "pooled"], Word] = key(
+        "dense",
+        "How K and V are stored. `padded` takes `seqlens_k`. `paged` takes `page_table` too, and `pooled` takes "
+        "`cache_slots` and `cache_starts`.",
+    )
+    append: Append | None = key(
+        None, "`true`, or a section, first writes `k_new` and `v_new` into the cache, from row `seqlens_k` on."
     )
     decode: bool = key(
         False, "For a few queries and many keys: packs grouped heads into the Q tile, and splits the keys among CTAs."
@@ -269,12 +294,10 @@ class Spec(Section):
     schedule: Schedule = key(Schedule(), "How tiles are dealt to CTAs.")
     backward: Backward | None = key(None, "`true`, or a section, adds a second module for the gradients.")
 
-    @field_validator("backward", mode="before", json_schema_input_type=bool | Backward)
-    @classmethod
-    def _backward_or_not(cls, value: object) -> object:
-        if isinstance(value, dict | Backward | None):
-            return value or {}
-        return {} if TypeAdapter(bool).validate_python(value) else None
+    _append_or_not = field_validator("append", mode="before", json_schema_input_type=bool | Append)(_section_or_not)
+    _backward_or_not = field_validator("backward", mode="before", json_schema_input_type=bool | Backward)(
+        _section_or_not
+    )
 
     @field_validator("head_dim", mode="before", json_schema_input_type=Columns | HeadDim)
     @classmethod
@@ -294,7 +317,8 @@ class Spec(Section):
 def spelt_out(section: tuple[str, ...], value: object) -> dict[str, object] | None:
     """The keys that a section's short form, such as `mask: causal`, stands for. Raises ValueError if it is none."""
     forms: dict[tuple[str, ...], Any] = {
-        ("backward",): Spec._backward_or_not,
+        ("append",): _section_or_not,
+        ("backward",): _section_or_not,
         ("head_dim",): Spec._one_head_dim,
         ("mask",): Spec._named_mask,
     }

@@ -72,8 +72,12 @@ def _attend_backward(
 
 @_attend.register_fake
 def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
+    return fake_results(by_key(tensors, keys), options)
+
+
+def fake_results(given: Tensors, options: Mapping[str, Any]) -> Any:
     """Meta tensors come here too. For fake ones no spec is derived, as that would fix a graph's open sizes."""
-    given, settings = by_key(tensors, keys), _options(options)
+    settings = options_from(options)
     if route.are_plain(given):
         return ops.padded(prepare(given, settings).value(given, options.get("scale")), 2)
     q, (*batch, seq, heads, _) = given["q"], given["q"].shape
@@ -81,7 +85,7 @@ def _(tensors: list[Tensor], keys: str, **options: Any) -> Any:
     return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)
 
 
-def _options(keywords: Mapping[str, Any]) -> Options:
+def options_from(keywords: Mapping[str, Any]) -> Options:
     return _unescaped(Options(**{name: value for name, value in keywords.items() if name != "scale"}))
 
 
@@ -91,7 +95,7 @@ def _unescaped(options: Options) -> Options:
 
 
 def _declare(given: Tensors, options: Mapping[str, Any]) -> Declared:
-    arguments = arguments_of(given, settings := _options(options))
+    arguments = arguments_of(given, settings := options_from(options))
     inputs = {argument.key(name): argument for name, argument in arguments.items() if argument.role == "input"}
     outputs = [each for each in arguments.values() if each.role == "output"]
     return Declared(inputs, outputs, (settings.score, settings.where))

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     band: Band
     decode: bool | None
     split: bool  # whether it gives num_splits
-    adjusts_scores: bool  # by a softcap, a score, a condition or an attn_mask
+    adjusts_scores: bool  # by a softcap, a score, a condition, an attn_mask or dropout
 
 
 PLANNED = (Schedule(False, "planned"),)

@@ -48,6 +48,11 @@ class Options(NamedTuple):
     where: str | None = None
     backward: bool = False  # whether a gradient can be asked for
     bias: bool = False  # whether attn_mask's can
+    rotary: str | None = None  # of a call that appends keys
+
+    def keywords(self) -> dict[str, Any]:
+        """Those of the op, which appends no keys."""
+        return dict(zip(self._fields[:-1], self, strict=False))
 
 
 class Traits(NamedTuple):
@@ -68,8 +73,12 @@ class Traits(NamedTuple):
     sink: bool
     score: str | None
     parameters: tuple[str, ...]
+    constants: tuple[str, ...]
+    dropout: bool
     varlen: bool
     padded: bool
+    pooled: bool
+    append: bool | str  # the rotary embedding's style, if there is one
     page_size: int | None
     schedules: Schedules
     lse: bool
@@ -79,6 +88,7 @@ class Traits(NamedTuple):
 
 def choice_of(given: Tensors, options: Options) -> Choice:
     adjusts_scores = bool(options.softcap or options.score or options.where) or "attn_mask" in given
+    adjusts_scores |= "dropout" in given
     return Choice(options[:2], options.decode, options.num_splits is not None, adjusts_scores)
 
 
@@ -113,8 +123,12 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
             sink="sinks" in given,
             score=options.score,
             parameters=members_of("parameters", given),
+            constants=members_of("constants", given),
+            dropout="dropout" in given,
             varlen="cu_seqlens_q" in given,
             padded="seqlens_k" in given,
+            pooled="cache_slots" in given,
+            append="k_new" in given and (options.rotary or True),
             page_size=int(k.shape[1]) if "page_table" in given else None,
             schedules=schedules_for(given, q.shape, k.shape, choice_of(given, options)),
             lse=options.return_lse or options.backward,
@@ -136,6 +150,8 @@ def _check_together(given: Tensors, options: Options) -> None:
         return
     if options.where is not None or "attn_mask" in given:
         raise ValueError("indices cannot be used with `where` or attn_mask: write -1 for a key that is not seen")
+    if "dropout" in given:
+        raise ValueError("dropout_p cannot be used with indices")
     if options.deterministic and options.backward:
         raise not_deterministic()
 
@@ -167,8 +183,10 @@ def document_of(traits: Traits, arch: str) -> Document:
         "where": traits.where is not None,
         "masked": traits.mask_dtype is not None,
         "chosen": traits.indices,
+        "dropout": traits.dropout,
         "varlen": traits.varlen,
         "paged": traits.page_size is not None,
+        "append": traits.append,
         "decode": "decode" in values,
         "short": "q" in values.get("tiler", ()),
         "planned": values.get("schedule") == {"order": "planned"},
@@ -223,7 +241,8 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "head_dim": qk if qk == v else {"qk": qk, "v": v},
         "mask": _mask(traits),
         "batch": "varlen" if traits.varlen else None,
-        "cache": "paged" if paged else "padded" if traits.padded else None,
+        "cache": "paged" if paged else "pooled" if traits.pooled else "padded" if traits.padded else None,
+        "append": {"rotary": traits.append} if isinstance(traits.append, str) else traits.append or None,
         "decode": decode or None,
         "tiler": _without_none({"q": rows, "page": page}) or None,
         "operands": {"v": "k"} if traits.v_is_k else None,
@@ -266,6 +285,8 @@ def _softmax(traits: Traits) -> dict[str, Any]:
         "softcap": None if traits.softcap is None else float(traits.softcap),
         "score": traits.score,
         "parameters": sorted(traits.parameters) or None,
+        "constants": sorted(traits.constants) or None,
+        "dropout": traits.dropout or None,
     }
     return _without_none(softmax)
 

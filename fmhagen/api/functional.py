@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmhagen.api import append_op
 from fmhagen.api.derive import Options, Window, band_of, document_of, explained, traits_of
 from fmhagen.api.kernels import CALLS, default_arch, prepare
 from fmhagen.codegen.check import plan_document
 from fmhagen.runtime import loader
-from fmhagen.runtime.call import autograd, ops, route
+from fmhagen.runtime.call import autograd, checks, dropout, ops, route
 from fmhagen.runtime.call.kernel import Call
 from fmhagen.runtime.call.memo import Prepared
 from fmhagen.runtime.call.tensors import Tensors, gather
@@ -42,6 +43,7 @@ def attention(
     num_splits: int | None = None,
     return_lse: bool = False,
     deterministic: bool | None = None,
+    dropout_p: float = 0.0,
     out: Tensor | None = None,
 ) -> Any:
     """Attention on (batch, seq, heads, dim) tensors: the output, or with `return_lse` (out, lse).
@@ -54,6 +56,7 @@ def attention(
     `decode` forces or forbids the decode kernel. The default, which chooses by the call, is the fast one.
     `num_splits` fixes how short sequences' keys are split, so that a sequence has the same bits in any batch.
     `deterministic` asks for gradients with the same bits in each run; None follows torch.use_deterministic_algorithms.
+    `dropout_p` is the share of the weights that are dropped, by draws from torch's generator.
     `out` is written in place and returned. Such a call has no gradient.
     The first call of each kind loads its kernel as `fmhagen.load` does. The rest are as for a loaded kernel.
     """
@@ -72,14 +75,26 @@ def attention(
         given["out"] = out
     if not (parameters is labels is None and attn_mask is indices is None):
         given |= gather(parameters=parameters, labels=labels, attn_mask=attn_mask, indices=indices)
+    if dropout_p:
+        checks.check_dense("q", q)
+        given[dropout.KEY] = dropout.draw(dropout_p, q.device)
     # A tuple is quicker than Options.
     options: tuple[Any, ...] = (*band_of(causal, window), align, softcap, score, decode, num_splits, return_lse)
     if deterministic is not None or where is not None:
         options += (deterministic, where)
+    return attend(given, options, scale)
+
+
+def attend(given: Tensors, options: tuple[Any, ...], scale: float | None) -> Any:
+    """`options` are the leading fields of Options."""
     if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, options)):
         return call(given, scale)
-    out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **Options(*options)._asdict())
-    return (out, lse) if return_lse else out
+    settings = Options(*options)
+    if "k_new" in given:
+        out, lse = append_op.call(given, settings, scale)
+    else:
+        out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **settings.keywords())
+    return (out, lse) if settings.return_lse else out
 
 
 def _prepare(given: Tensors, options: tuple[Any, ...]) -> Prepared[Call]:
@@ -98,8 +113,10 @@ def spec_for(q: Tensor, k: Tensor, v: Tensor, *, arch: str | None = None, **opti
         raise TypeError("cu_seqlens_k needs cu_seqlens_q")
     band = band_of(options.pop("causal", False), options.pop("window", None))
     settings = Options(*band, **{name: options.pop(name) for name in Options._fields if name in options})
+    if p := options.pop("dropout_p", 0.0):
+        options[dropout.KEY] = dropout.draw(p, torch.device("meta"))
     given = gather(q=q, k=k, v=v, **options | {"scale": None})
-    autograd.refuse_out(given)
+    autograd.refuse_lost_gradients(given)
     backward, bias = bool(autograd.needing_gradient(given)), autograd.bias_needs_gradient(given)
     traits = traits_of(given, settings._replace(backward=backward, bias=bias))
     arch = arch or (loader.arch_of(q.device) if q.is_cuda else default_arch())

@@ -36,7 +36,7 @@ _BACKWARDS: dict[Traits, BackwardKernel] = {}
 
 def prepare(given: Tensors, options: Options, heads_first: bool = False) -> Prepared[Call]:
     """Check a call, and find its kernel."""
-    autograd.refuse_out(given)
+    autograd.refuse_lost_gradients(given)
     if autograd.needing_gradient(given):
         return _differentiable(given, options._replace(backward=True, bias=autograd.bias_needs_gradient(given)))
     traits = traits_of(given, options)
@@ -73,7 +73,7 @@ def _differentiable(given: Tensors, options: Options) -> Prepared[Call]:
     with torch.no_grad():
         launch = prepare(given, options)
     kernel = None if given["q"].is_meta else functools.partial(backward_kernel, traits_of(given, options))
-    step = autograd.Step(torch.ops.fmhagen.attend, tuple(given), keywords(options._asdict()), kernel)
+    step = autograd.Step(torch.ops.fmhagen.attend, tuple(given), keywords(options.keywords()), kernel)
     return launch.then(functools.partial(autograd.differentiable, step=step))
 
 

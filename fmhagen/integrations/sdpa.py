@@ -26,12 +26,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's function, on (..., heads, seq, dim) tensors. Dropout is an error.
+    """Torch's function, on (..., heads, seq, dim) tensors.
 
     As in torch, `is_causal` lines the first query up with the first key. With `attn_mask` too, both apply.
     """
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}, and must be 0, as fmhagen has no dropout")
     q, k, v = autocast(query, key, value)
     given, align = {"q": q, "k": k, "v": v}, "top_left"
     if attn_mask is not None and masks.is_causal_bias(attn_mask):
@@ -40,10 +38,10 @@ def scaled_dot_product_attention(
         given["attn_mask"] = _autocast_mask(attn_mask)
     if scale is not None and isinstance(scale, Tensor) and not scale.is_cpu:
         scale = scale.cpu()
-    if route.is_quiet() and (call := CALLS.if_plain(_prepare, given, (is_causal, align, enable_gqa))):
+    if not dropout_p and route.is_quiet() and (call := CALLS.if_plain(_prepare, given, (is_causal, align, enable_gqa))):
         out: Tensor = call(given, scale)
         return out
-    return _through_views(is_causal, align, enable_gqa, given, scale)
+    return _through_views(is_causal, align, enable_gqa, given, scale, dropout_p)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -119,24 +117,25 @@ def _views(given: Tensors) -> Tensors:
     return {name: tensor if name == masks.KEY else tensor.transpose(1, 2) for name, tensor in given.items()}
 
 
-def _through_views(causal: bool, align: str, grouped: bool, given: Tensors, scale: float | None) -> Tensor:
+def _through_views(
+    causal: bool, align: str, grouped: bool, given: Tensors, scale: float | None, dropout_p: float = 0.0
+) -> Tensor:
+    options = {"causal": causal, "align": align, "scale": scale, "dropout_p": dropout_p}
     query, key, value, mask = given["q"], given["k"], given["v"], given.get(masks.KEY)
     if not _broadcasts(query, key, value, grouped):
-        return _heads_first(query, key, value, mask, causal, align, scale)
+        return _heads_first(query, key, value, mask, options)
     leading = _broadcast_shape(query, key, value, grouped)
     q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
     if k.shape[1] != v.shape[1]:
         k, v = _with_common_heads(q.shape[1], k, v)
     if mask is not None:
         mask = _with_one_batch(mask, (*leading, query.shape[-2], key.shape[-2]))
-    return _heads_first(q, k, v, mask, causal, align, scale).reshape(*leading, query.shape[-2], value.shape[-1])
+    return _heads_first(q, k, v, mask, options).reshape(*leading, query.shape[-2], value.shape[-1])
 
 
-def _heads_first(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, align: str, scale: float | None
-) -> Tensor:
+def _heads_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out: Tensor = attention(q, k, v, causal=causal, align=align, scale=scale, attn_mask=mask)
+    out: Tensor = attention(q, k, v, attn_mask=mask, **options)
     return out.transpose(1, 2)
 
 

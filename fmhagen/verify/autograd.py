@@ -38,6 +38,7 @@ class _Block(NamedTuple):
     rows: slice
     seen: Tensor
     listings: Tensor | None
+    kept: Tensor | None
     leaves: dict[str, Tensor]  # a sink has an element for each row, and a parameter or a bias one for each score
     scores: Tensor
     logits: Tensor
@@ -108,7 +109,10 @@ def gradients(
 def _shapes(inputs: Inputs, bias: bool) -> dict[str, tuple[int, ...]]:
     """Of the gradients."""
     tensors = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.others}
-    shapes = {name: tuple(t.shape) for name, t in tensors.items() if t.is_floating_point() and name != "attn_mask"}
+    fixed = ("attn_mask", "constant_")
+    shapes = {
+        name: tuple(t.shape) for name, t in tensors.items() if t.is_floating_point() and not name.startswith(fixed)
+    }
     batch, seq_q, heads, _ = inputs.q.shape
     return shapes | {"attn_mask": (batch, heads, seq_q, inputs.k.shape[1])} if bias else shapes
 
@@ -137,8 +141,9 @@ def _blocks(inputs: Inputs, interface: Interface, scale: float, dtype: torch.dty
             if sinks is not None:
                 leaves["sinks"] = sinks = sinks.to(wide).view(-1, 1, 1).expand(*scores.shape[:3], 1).requires_grad_()
                 sinks = _only(sinks, exists & (sinks > -math.inf))
-            out, lse, weights = reference.weighted(logits, values, sinks, where.listings, interface)
-            yield _Block(batches, rows, where.seen, where.listings, leaves, scores, logits, weights * exists, out, lse)
+            out, lse, weights = reference.weighted(logits, values, sinks, where.listings, interface, where.kept)
+            weights, factors = weights * exists, (where.seen, where.listings, where.kept)
+            yield _Block(batches, rows, *factors, leaves, scores, logits, weights, out, lse)
 
 
 def _only(tensor: Tensor, where: Tensor) -> Tensor:
@@ -166,7 +171,8 @@ def _add_terms(
         least = seen * weights.new_tensor(torch.finfo(DTYPES[interface.dtype]).smallest_normal)
         own = (weights > 0).double() if interface.function == "relu" else weights * (1 + _LEAST_SLOPE - weights)
         weights_squared, slopes_squared, of_row = (weights + least).square(), (own + least).square(), 0 * of_row
-    of_key = slopes_squared * (d_out[..., :1] / dim * v[..., :1].mT)
+    kept_squared = 1 if block.kept is None else block.kept.square()
+    of_key = slopes_squared * kept_squared * (d_out[..., :1] / dim * v[..., :1].mT)
     of_score = of_key + weights_squared * of_row
     if "attn_mask" in squares and of_score.numel():
         squares["attn_mask"][0, 0] += of_score.sum()
@@ -181,7 +187,7 @@ def _add_terms(
     if "sinks" in squares:
         squares["sinks"] += (sink_weight.square() * of_row).sum((0, 2))
     squares["q"][batches, rows] = (of_score @ k).transpose(1, 2) * scale**2
-    for name, by_head in [("k", of_score.mT @ q * scale**2), ("v", weights_squared.mT @ d_out)]:
+    for name, by_head in [("k", of_score.mT @ q * scale**2), ("v", (weights_squared * kept_squared).mT @ d_out)]:
         squares[name][batches] += torch.unflatten(by_head, 1, (-1, group)).sum(2).transpose(1, 2)
     terms.live["q"][batches, rows, :, 0] = seen.any(3).mT
     terms.live["k"][batches, :, :, 0] |= torch.unflatten(seen.any(2), 1, (k.shape[1] // group, group)).any(2).mT

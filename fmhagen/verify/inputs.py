@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch.nn.functional import pad
 
+from fmhagen.runtime.call import dropout
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Argument, Interface, member_of
 from fmhagen.verify.random_masks import RandomMasks
@@ -17,7 +18,10 @@ from fmhagen.verify.visibility import labels_of
 Arguments = dict[str, torch.Tensor]
 """A kernel's tensors by the interface's names. Operands have four dimensions here even where they are packed."""
 
-LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")  # which `lay_out` makes
+# These `lay_out` makes.
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table", "cache_slots", "cache_starts")
+APPENDED = ("k_new", "v_new", "rotary_cos", "rotary_sin")
+DROPOUT_P = 0.25
 STRAY_LABEL = 77_777  # past a sequence's length
 
 # As `Inputs` has them, whatever the kernel's layout. Each of a mask's first three may also be 1.
@@ -35,10 +39,11 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    others: Mapping[str, torch.Tensor] = field(default_factory=dict)  # every input but the operands and LENGTHS
+    others: Mapping[str, torch.Tensor] = field(default_factory=dict)  # every input that `lay_out` does not make
     rows: Sequence[int] | None = None
     keys: Sequence[int] | None = None
     first_head: int = 0  # of a problem that was cut from a larger one
+    first_sequence: int = 0
     dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # of the others
     part: Sequence[slice] | None = None  # the only rows that are judged, in a long problem. They do not overlap
 
@@ -59,6 +64,8 @@ class Inputs:
             return torch.randn(shape, generator=generator, dtype=DTYPES[interface.dtype], device=device)
 
         def other(name: str, argument: Argument) -> torch.Tensor:
+            if name == dropout.KEY:
+                return with_probability(torch.randint(2**32, (2,), generator=generator, device=device), DROPOUT_P)
             # Sinks that weigh about as much as the keys, and the rest in the range of ALiBi's slopes.
             sizes = dict(zip(("seq_q", "heads_q", "seq_k", "heads_kv"), q.shape[1:3] + k.shape[1:3], strict=True))
             uniform = torch.rand(argument.shape({"batch": batch, **sizes}), generator=generator, device=device)
@@ -70,7 +77,7 @@ class Inputs:
         own_keys = (interface.varlen or interface.cache != "dense") and len(set(keys)) > 1
         counts = (rows if own_rows else [q.shape[1]] * batch), (keys if own_keys else [k.shape[1]] * batch)
         masks = RandomMasks(interface, generator, *counts, heads[0]).tensors()
-        made = (*"qkv", *LENGTHS, *masks)
+        made = (*"qkv", *LENGTHS, *APPENDED, *masks)
         declared = {name: interface.arguments[name] for name in interface.inputs if name not in made}
         others = {name: other(name, argument) for name, argument in declared.items()} | masks
         dims = {name: declared[name].dims if name in declared else _DIMS.get(name, _LABEL_DIMS) for name in others}
@@ -110,7 +117,8 @@ class Inputs:
         lengths = (self.row_counts[index], self.key_counts[index], self.key_counts[index])
         q, k, v = (tensor[index, None, :length] for tensor, length in zip(self, lengths, strict=True))
         others = self._others_at(batch=(index, 1), seq_q=(0, lengths[0]), seq_k=(0, lengths[1]))
-        return replace(self, q=q, k=k, v=v, others=others, rows=None, keys=None)
+        first = self.first_sequence + index % len(self.q)
+        return replace(self, q=q, k=k, v=v, others=others, rows=None, keys=None, first_sequence=first)
 
     def head(self, index: int) -> "Inputs":
         shared = index // (self.q.shape[2] // self.k.shape[2])
@@ -154,12 +162,21 @@ def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int
     arguments |= {name: _cache(t, inputs.key_counts, pages * page_size, STRAY_LABEL) for name, t in labels.items()}
     if (mask := arguments.get("attn_mask")) is not None:
         arguments["attn_mask"] = pad(mask, (0, pages * page_size - mask.shape[3]), value=mask.dtype == torch.bool)
+    if interface.appends:
+        arguments |= _appended(inputs, interface)
     if interface.cache == "padded":
         return arguments | caches
+    if interface.cache == "pooled":
+        return arguments | _pooled(caches, arguments["seqlens_k"], spare)
     batch = len(inputs.k)
     order = torch.randperm(batch * pages, generator=torch.Generator().manual_seed(0)).to(device)
     arguments["page_table"] = order.argsort().view(batch, pages).int()
     return arguments | {name: t.view(batch * pages, page_size, *t.shape[2:])[order] for name, t in caches.items()}
+
+
+def with_probability(state: torch.Tensor, p: float) -> torch.Tensor:
+    """The tensor of a call's dropout, with the same seeds."""
+    return state % 2**32 + (dropout.level_of(p) << 32)
 
 
 def keywords(arguments: Arguments, interface: Interface) -> dict[str, Any]:
@@ -189,6 +206,25 @@ def unpacked(tensor: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
 
 def integers(values: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _appended(inputs: Inputs, interface: Interface) -> Arguments:
+    """Each sequence's last key is appended where it already is, and rotated by no angle."""
+    last, (q, k, v) = integers(inputs.key_counts, inputs.q.device) - 1, inputs
+    place = torch.arange(len(last), device=q.device), last + 1
+    new = {name: pad(t, (0, 0, 0, 0, 1, 0))[place].unsqueeze(1) for name, t in (("k_new", k), ("v_new", v))}
+    angles = {"rotary_cos": q.new_ones(1, 8), "rotary_sin": q.new_zeros(1, 8)}
+    return {name: t for name, t in (new | angles).items() if name in interface.arguments} | {"seqlens_k": last}
+
+
+def _pooled(caches: Arguments, lengths: torch.Tensor, spare: int) -> Arguments:
+    """The sequences lie in reverse, after a slot of NaN. The spare rows come before the keys of every other one."""
+    numbers = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)
+    starts, pools = numbers % 2 * spare, {}
+    for name, cache in caches.items():
+        cache[1::2] = cache[1::2].roll(spare, 1)
+        pools[name] = pad(cache.flip(0), (0, 0, 0, 0, 0, 0, 1, 0), value=math.nan)
+    return pools | {"cache_slots": len(lengths) - numbers, "cache_starts": starts, "seqlens_k": starts + lengths}
 
 
 def _cache(tensor: torch.Tensor, lengths: Sequence[int], capacity: int, unused: float = math.nan) -> torch.Tensor:

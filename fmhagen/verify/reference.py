@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from fmhagen.codegen.spec import expressions
+from fmhagen.runtime.call import dropout
 from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.interface import Interface, member_of
 from fmhagen.verify import visibility
@@ -41,17 +42,23 @@ class Sight:
     def of(self, batches: slice, rows: slice) -> Positions:
         inputs, interface, others = self._inputs, self._interface, self._inputs.others
         key_counts = self.key_counts[batches]
+        heads = inputs.first_head + torch.arange(inputs.q.shape[2], device=inputs.q.device)
         where = visibility.positions(interface.mask, rows, inputs.k.shape[1], self.row_counts[batches], key_counts)
         if interface.where is not None:
             labels = {name: others[name][batches] for name in visibility.labels_of(interface)}
-            heads = inputs.first_head + torch.arange(inputs.q.shape[2], device=inputs.q.device)
             where = visibility.under_condition(where, interface.where, labels, key_counts, heads)
         if "attn_mask" in others:
             mask = others["attn_mask"].expand(len(inputs.q), -1, inputs.q.shape[1], inputs.k.shape[1])
             where = visibility.under_mask(where, mask[batches, :, rows])
         if "indices" in others:
             where = visibility.under_indices(where, others["indices"][batches, rows])
-        return where
+        if dropout.KEY in others:
+            sequences = inputs.first_sequence + torch.arange(len(inputs.q), device=heads.device)[batches]
+            tokens = torch.arange(rows.start, rows.stop, rows.step or 1, device=heads.device)
+            places = sequences.view(-1, 1, 1, 1), heads.view(-1, 1, 1), tokens.view(-1, 1), where.k
+            where = where._replace(kept=dropout.factors(others[dropout.KEY], *places))
+        names = (name for name in others if interface.arguments[name].group == "constants")
+        return where._replace(constants={name: others[name][batches, :, None, None] for name in names})
 
     def exists(self, batches: slice, rows: slice) -> torch.Tensor:
         """Which of the rows are within their sequences, as (batch, 1, rows, 1)."""
@@ -76,7 +83,7 @@ def attention(
     lse = q.new_zeros(q.shape[:3], dtype=dtype)
     sinks = inputs.others["sinks"].view(-1, 1, 1) if "sinks" in inputs.others else None
     for place, where, logits, values in _logit_blocks(inputs, interface, scale, dtype):
-        out[place], lse[place], _ = weighted(logits, values, sinks, where.listings, interface)
+        out[place], lse[place], _ = weighted(logits, values, sinks, where.listings, interface, where.kept)
     if interface.varlen:
         out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
     return out, lse.mT
@@ -140,7 +147,7 @@ def logits_of(
     if interface.softcap is not None:
         scores = interface.softcap * torch.tanh(scores / interface.softcap)
     if interface.score is not None:
-        named = {member_of(name): tensor for name, tensor in parameters.items()}
+        named = {member_of(name): tensor for name, tensor in {**parameters, **where.constants}.items()}
         try:
             expression = expressions.parse(interface.score, named)
         except expressions.ScoreError as error:
@@ -165,10 +172,11 @@ def weighted(
     sinks: torch.Tensor | None,
     listings: torch.Tensor | None = None,
     interface: Interface | None = None,
+    kept: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The output and the LSE, both starting (batch, rows, heads), and the weights, with the sink's after the keys'.
 
-    The weights are a softmax's, unless `interface` has others.
+    The weights are a softmax's, unless `interface` has others, and are those before dropout.
     """
     sinks = logits.new_full((), -math.inf) if sinks is None else sinks.to(logits.dtype)
     with_sink = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], dim=3)
@@ -180,7 +188,8 @@ def weighted(
     else:
         weights, lse = _counted_softmax(with_sink, torch.nn.functional.pad(listings, (0, 1), value=1))
     weights = weights.masked_fill(with_sink.isneginf(), 0)
-    groups = torch.unflatten(weights[..., :-1], 1, (v.shape[2], logits.shape[1] // v.shape[2]))
+    used = weights[..., :-1] if kept is None else (weights[..., :-1] * kept).to(weights.dtype)
+    groups = torch.unflatten(used, 1, (v.shape[2], logits.shape[1] // v.shape[2]))
     return torch.einsum("bhgqk,bkhd->bqhgd", groups, v).flatten(2, 3), lse.mT, weights
 
 

@@ -43,6 +43,8 @@ class Positions(NamedTuple):
     seen: Tensor  # whole in every dimension but the heads
     bias: Tensor | None = None
     listings: Tensor | None = None  # how often a row's indices name the key
+    constants: Mapping[str, Tensor] = {}  # by argument
+    kept: Tensor | None = None  # dropout's factor for each weight
 
 
 def is_biased(interface: Interface) -> bool:

@@ -45,7 +45,9 @@ def bias_needs_gradient(given: Tensors) -> bool:
     return torch.is_grad_enabled() and getattr(given.get(masks.KEY), "requires_grad", False)
 
 
-def refuse_out(given: Tensors) -> None:
+def refuse_lost_gradients(given: Tensors) -> None:
+    if key := needing_gradient({key: given[key] for key in given if key.startswith("constants[")}):
+        raise ValueError(f"{key} requires grad, and a constant has no gradient: detach it")
     if "out" in given and (key := needing_gradient(given)):
         raise ValueError(
             f"{key} requires grad, and a call with out= has no gradient: leave out= out, or use torch.no_grad()"

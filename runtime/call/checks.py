@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fmhagen.runtime.call import masks
+from fmhagen.runtime.call import dropout, masks
 from fmhagen.runtime.call.layout import Layout
-from fmhagen.runtime.call.tensors import DTYPES, Tensors
+from fmhagen.runtime.call.tensors import DTYPES, Tensors, writable_layout
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
 MAX_SPLITS = 1024
@@ -31,6 +31,10 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
     check_heads(sizes["heads_q"], sizes["heads_kv"])
     if interface.page:
         check_pages(interface.page, sizes["page_size"], sizes["max_pages"])
+    if interface.rotary:
+        check_rotary(sizes["rotary_pairs"], interface.head_dim_qk)
+    if interface.appends and sizes["batch"]:
+        _check_appended(given, declared)
     if interface.patterned:
         check_positions(sizes, sources)
     if masks.KEY in declared:
@@ -54,8 +58,10 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
 
 
 def no_backward(interface: Interface, key: str) -> ValueError:
-    if interface.cache == "paged":
-        cause = "there is no gradient through a paged cache: use a dense or a padded one"
+    if interface.appends:
+        cause = "there is no gradient through a cache that is appended to: detach it"
+    elif interface.cache in ("paged", "pooled"):
+        cause = f"there is no gradient through a {interface.cache} cache: use a dense or a padded one"
     else:
         cause = "this kernel has no backward: add `backward: true` to its spec"
     return ValueError(f"{key} requires grad, and {cause}, or call it under torch.no_grad()")
@@ -136,7 +142,7 @@ def _name_the_difference(declared: Mapping[str, Argument], given: Tensors, spec_
         if keyword in declared:
             check_dense(keyword, {})
         needs = f": that needs a spec with {spec_keys[keyword]}" if keyword in spec_keys else ""
-        raise TypeError(f"this kernel takes no {key}{needs}")
+        raise TypeError(f"this kernel takes no {'dropout_p' if key == dropout.KEY else key}{needs}")
     raise TypeError(f"this kernel also needs {' and '.join(key for key in declared if key not in given)}")
 
 
@@ -182,6 +188,21 @@ def check_pages(page: int, page_size: int, max_pages: int) -> None:
         raise ValueError(f"k has pages of {page_size}, and this kernel needs a multiple of {page}")
     if max_pages * page_size >= 2**31:
         raise ValueError(f"page_table has {max_pages} pages for a sequence, which makes 2^31 keys or more")
+
+
+def check_rotary(pairs: int, head_dim: int) -> None:
+    if pairs % 8 or 2 * pairs > head_dim:
+        raise ValueError(f"rotary_cos has {pairs} columns, and must have a multiple of 8 up to half of {head_dim}")
+
+
+def _check_appended(given: Tensors, declared: Mapping[str, Argument]) -> None:
+    """The keys would be lost with a copy of the cache, or with a launch that is left out."""
+    for key in ("q", "k_new", "rotary_cos"):
+        if key in given and not given[key].numel():
+            raise ValueError(f"{key} is empty, and must not be in a call that appends keys")
+    for key in ("k", "v"):
+        if key in given:
+            writable_layout(key, given[key], declared[key])
 
 
 def check_positions(sizes: Sizes, sources: Mapping[str, str]) -> None:

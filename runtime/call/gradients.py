@@ -22,6 +22,7 @@ COUNT = 5
 Packed = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _OPERANDS = ("q", "k", "v")
+_PER_HEAD = ("sinks", "parameters[")
 _RESULTS = ("out", "lse", "d_out", "d_lse")
 
 
@@ -105,5 +106,4 @@ def declared(declare: Declare, given: Tensors, options: Mapping[str, Any]) -> De
 
 def _keys(given: Tensors) -> tuple[list[str], list[str]]:
     """Those of the inputs that have gradients: the operands, and the per-head tensors."""
-    others = (key for key in given if key not in (*_OPERANDS, *_RESULTS, masks.KEY))
-    return [key for key in _OPERANDS if key in given], [key for key in others if given[key].is_floating_point()]
+    return [key for key in _OPERANDS if key in given], [key for key in given if key.startswith(_PER_HEAD)]

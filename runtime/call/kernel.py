@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from fmhagen.runtime.call import checks
+from fmhagen.runtime.call import checks, dropout
 from fmhagen.runtime.call.allocation import Allocate, allocator_on
 from fmhagen.runtime.call.memo import Memo, Prepared, Resize
 from fmhagen.runtime.call.recipe import Recipe, recipe_for, with_copies
@@ -51,7 +51,11 @@ class Loaded:
 class Kernel(Loaded):
     """Attention as one spec describes it. Calling it is the public interface; the rest serves fmhagen itself."""
 
+    drops: bool = field(init=False, repr=False)  # torch.compile cannot read the interface
     _resizers: dict[object, Resize[Recipe]] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "drops", self.interface.drops)
 
     def __call__(
         self,
@@ -62,6 +66,7 @@ class Kernel(Loaded):
         scale: float | None = None,
         return_lse: bool = False,
         num_splits: int | None = None,
+        dropout_p: float = 0.0,
         **tensors: torch.Tensor | Mapping[str, torch.Tensor] | None,
     ) -> Result:
         """softmax(scale * q @ k.T) @ v on (batch, seq, heads, dim) tensors, queued on torch's current stream.
@@ -70,6 +75,9 @@ class Kernel(Loaded):
         (batch, heads, seq) in fp32. A kernel with `normalize: false` returns a Partial. `tensors` are `out`, and those
         that the spec asks for.
         """
+        if dropout_p or (self.drops and dropout.KEY not in tensors):
+            checks.check_dense("q", q)
+            tensors[dropout.KEY] = dropout.draw(dropout_p, q.device)
         given = gather(q=q, k=k, v=v, **tensors) if tensors or k is None or v is None else {"q": q, "k": k, "v": v}
         return self.call(given, scale, return_lse, num_splits)
 
@@ -112,6 +120,8 @@ class Kernel(Loaded):
             if recipe.copies:
                 inputs = with_copies(inputs, recipe.copies)
             self.launch(recipe.layouts, *inputs, *written, scale, recipe.sm_count, *recipe.more_scalars)
+            if "k_new" in given:
+                torch.autograd.graph.increment_version(inputs[1 : 2 + ("v_new" in given)])
 
         result: Result = written[0]
         if recipe.returned > 1:

@@ -43,8 +43,10 @@ def call_op(op: Any, given: Tensors, **options: Any) -> Sequence[Tensor]:
             import fmhagen.runtime.call.sharding  # noqa: F401  (it imports DTensor, which takes a second)
     if masks.KEY in given and masks.is_causal_bias(given[masks.KEY]):
         raise TypeError("attn_mask is a CausalBias, which holds no values: ask for a causal mask instead")
+    if "k_new" in given:
+        raise ValueError("k_new is written into the cache, which this op cannot do: pass plain tensors, and no tracer")
     refuse_tangents(given)
-    autograd.refuse_out(given)
+    autograd.refuse_lost_gradients(given)
     if not torch.compiler.is_compiling():
         flops.register()
     inputs = {key: tensor for key, tensor in given.items() if key != "out"}

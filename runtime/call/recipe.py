@@ -85,7 +85,7 @@ def recipe_for(
             layouts.append(layout or Layout.contiguous(*copies[index].shape))
         elif name in given:
             allocations.append(None)
-            layouts += [tensors.writable_layout(given[name], argument)] if launches else []
+            layouts += [tensors.writable_layout(name, given[name], argument)] if launches else []
         elif launches or argument.role == "output":
             new = _contiguous(*argument.shape(sizes))
             if (source := interface.gradients.get(name)) and source != masks.KEY:

@@ -50,12 +50,14 @@ class _Writer:
         if interface.v_is_k and "v" in declared:
             script.require(f"{tensors['v']}.data_ptr() == {tensors['k']}.data_ptr()")
             script.require(f"{listed(self._layouts['v'].strides)} == {listed(self._layouts['k'].strides)}")
-        if "out" in declared:
-            script.require(f"not {script.call(overlaps_itself, tensors['out'])}")
+        written = [key for key in ("out", *"kv" * interface.appends) if key in declared]
+        script.require(*(f"not {script.call(overlaps_itself, tensors[key])}" for key in written))
 
         self._check(checks.check_heads, sizes["heads_q"], sizes["heads_kv"])
         if interface.page:
             self._check(checks.check_pages, interface.page, sizes["page_size"], sizes["max_pages"])
+        if interface.rotary:
+            self._check(checks.check_rotary, sizes["rotary_pairs"], interface.head_dim_qk)
         if interface.patterned:
             named = script.let(f"{{{', '.join(f'{script.constant(dim)}: {size}' for dim, size in sizes.items())}}}")
             self._check(checks.check_positions, named, {})

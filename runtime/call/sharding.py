@@ -11,9 +11,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fmhagen.runtime.call import masks
+from fmhagen.runtime.call import dropout, masks
 from fmhagen.runtime.call.declared import DECLARE, Declared, by_key
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.interface import Argument, Sizes
@@ -23,19 +24,22 @@ Cut = Collection[str]  # the named dimensions that one dimension of the mesh div
 
 def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Tensor, ...]:
     tensors, keys = arguments
-    given = _distributed(by_key(tensors, keys))
-    mesh, declared = given["q"].device_mesh, DECLARE[op](given, options)
+    plain = by_key(tensors, keys)
+    given = _distributed({key: tensor for key, tensor in plain.items() if key != dropout.KEY})
+    mesh, declared = given["q"].device_mesh, DECLARE[op](plain, options)
     if masks.KEY in given:
         declared = _with_mask_dims(declared, given[masks.KEY].shape)
     sizes = declared.sizes(given)
     cuts = _cuts(given, declared, sizes)
-    shards = [  # torch 2.11 cannot redistribute a tensor that requires grad while gradients are off
-        cast(DTensor, tensor.detach())
+    shards = {  # torch 2.11 cannot redistribute a tensor that requires grad while gradients are off
+        key: cast(DTensor, tensor.detach())
         .redistribute(mesh, _placements(declared.inputs.get(key), cuts, Replicate()))
         .to_local()
         for key, tensor in given.items()
-    ]
-    results = list(op(shards, keys, **options))
+    }
+    if dropout.KEY in plain:
+        shards[dropout.KEY] = dropout.for_shard(plain[dropout.KEY], _shard_number(mesh, cuts))
+    results = list(op([shards[key] for key in plain], keys, **options))
     for index, local in enumerate(results):
         argument = declared.outputs[index] if index < len(declared.outputs) else None
         whole = argument.shape(sizes) if argument else local.shape
@@ -51,6 +55,14 @@ def _distributed(given: Mapping[str, Any]) -> Mapping[str, DTensor]:
         if not isinstance(tensor, DTensor) or tensor.device_mesh != given[first].device_mesh:
             raise ValueError(f"{first} is a DTensor, so {key} must be one too, on the same mesh")
     return given
+
+
+def _shard_number(mesh: DeviceMesh, cuts: Sequence[Cut]) -> int:
+    """Ranks that hold the same part have the same."""
+    number = 0
+    for axis, cut in enumerate(cuts):
+        number = number * mesh.size(axis) + (mesh.get_local_rank(axis) if cut else 0)
+    return number
 
 
 def _with_mask_dims(declared: Declared, shape: Sequence[int]) -> Declared:

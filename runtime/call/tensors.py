@@ -51,16 +51,16 @@ def in_place(tensor: torch.Tensor, argument: Argument) -> Layout | None:
             return Layout.contiguous(*layout.shape) if aligned and tensor.is_contiguous() else None
 
 
-def writable_layout(out: torch.Tensor, argument: Argument) -> Layout:
-    """How the kernel writes `out`. A copy would hide its cost, so there is none."""
+def writable_layout(name: str, out: torch.Tensor, argument: Argument) -> Layout:
+    """How the kernel writes a tensor. A copy would hide its cost, so there is none."""
     layout = in_place(out, argument)
     if layout is None:
         raise ValueError(
-            f"out cannot be written in place: its last stride must be 1, and its address and other strides multiples "
-            f"of {TMA_ALIGNMENT} bytes, but it has strides {out.stride()} and address {out.data_ptr():#x}"
+            f"{name} cannot be written in place: its last stride must be 1, and its address and other strides "
+            f"multiples of {TMA_ALIGNMENT} bytes, but it has strides {out.stride()} and address {out.data_ptr():#x}"
         )
     if overlaps_itself(out):
-        raise ValueError(f"out overlaps itself: it has shape {tuple(out.shape)} and strides {out.stride()}")
+        raise ValueError(f"{name} overlaps itself: it has shape {tuple(out.shape)} and strides {out.stride()}")
     return layout
 
 

@@ -41,7 +41,7 @@ class TraceableKernel(Kernel):
         return (out, first) if return_lse else out
 
     def _prepare(self, given: Tensors, options: tuple[bool, int | None]) -> Prepared[Call]:
-        autograd.refuse_out(given)
+        autograd.refuse_lost_gradients(given)
         if not (self.backward and autograd.needing_gradient(given)):
             return self.recipe(given, options).then(self.bound)
         return_lse, num_splits = options

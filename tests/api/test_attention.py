@@ -336,7 +336,7 @@ def test_sdpa_follows_autocast(device):
     ("changes", "message"),
     [
         ({"attn_mask": torch.full((9, 8), -math.inf)}, "must broadcast to"),
-        ({"dropout_p": 0.1}, "fmhagen has no dropout"),
+        ({"dropout_p": 1.1}, "dropout_p is 1.1, and must be from 0 to 1"),
         ({"query": random(1, 4, 9, 64)}, "pass enable_gqa=True"),
         ({"query": random(1, 3, 9, 64), "enable_gqa": True}, "3 heads, which is no multiple of k's 2"),
         ({"value": random(1, 3, 9, 64), "enable_gqa": True}, "2 heads, which key's 2 and value's 3 must both divide"),

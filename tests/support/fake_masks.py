@@ -1,4 +1,4 @@
-"""The stand-ins of fakes.py, for kernels that may take a condition, an attn_mask or indices."""
+"""The stand-ins of fakes.py, for kernels that may take a condition, an attn_mask, indices, constants or dropout."""
 
 import math
 import operator
@@ -6,6 +6,7 @@ import operator
 import torch
 
 from fmhagen.codegen.spec import conditions
+from fmhagen.runtime.call import dropout
 from fmhagen.runtime.interface import member_of
 from tests.support.fakes import TorchAttention, TorchBackward
 
@@ -59,6 +60,18 @@ class Masks:
 
     def listings(self, seq_k):
         return (self.own(self.given["indices"], "cu_seqlens_q")[:, None, ..., None] == torch.arange(seq_k)).sum(3)
+
+    def bias(self, heads, seq_q, seq_k):
+        if "constant_slope" not in self.given:
+            return super().bias(heads, seq_q, seq_k)
+        distance = torch.arange(seq_q)[:, None] + seq_k - seq_q - torch.arange(seq_k)
+        return -self.own(self.given["constant_slope"])[..., None, None] * distance.abs()
+
+    def kept(self, weights):
+        if "dropout" not in self.given:
+            return 1
+        batch, head, token, key = (torch.arange(n).view(-1, *[1] * (3 - i)) for i, n in enumerate(weights.shape))
+        return dropout.factors(self.given["dropout"], batch + (self.index or 0), head, token, key).float()
 
     def loaded(self, v, hidden):
         return v.masked_fill(hidden.all(-2)[..., None], 0)

@@ -1,5 +1,6 @@
 """Stand-ins that let the runtime and the verifier be tested with no GPU."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,6 +79,8 @@ class TorchAttention:
         return given
 
     def run(self, given, scale):
+        if self.interface.appends:
+            self.append(given)
         k = given["k"]
         v = given.get("v", k[..., : self.interface.head_dim_v])
         if not self.interface.varlen and self.interface.cache == "dense":
@@ -91,12 +94,43 @@ class TorchAttention:
             results["out"] = given["out"][batch, None, rows]
             self.attend(results, given["q"][batch, None, rows], self.keys(k, index), self.keys(v, index), scale)
 
+    def append(self, given):
+        """It leaves the new lengths and the rotated queries in the place of those given."""
+        paged, count = self.interface.cache == "paged", given["k_new"].shape[1]
+        page = given["k"].shape[1]
+        capacity = page * (given["page_table"].shape[1] if paged else 1)
+        first = given["seqlens_k"].long().clamp(-count, capacity)
+        new = {name: given[f"{name}_new"] for name in "kv" if name in given}
+        if self.interface.rotary:
+            moves = self.interface.mask != Mask()
+            new["k"] = self.rotate(new["k"], first[:, None] + torch.arange(count))
+            given["q"] = self.rotate(given["q"], first[:, None] + moves * torch.arange(given["q"].shape[1]))
+        for index, token in itertools.product(range(len(first)), range(count)):
+            if 0 <= (row := int(first[index]) + token) < capacity:
+                slot = (
+                    given["page_table"][index, row // page] if paged else given.get("cache_slots", range(2**31))[index]
+                )
+                for name, rows in new.items() if 0 <= slot < len(given["k"]) else ():
+                    given[name][slot, row % page] = rows[index, token]
+        given["seqlens_k"] = first + count
+
+    def rotate(self, tensor, positions):
+        tables = self.given["rotary_cos"], self.given["rotary_sin"]
+        cos, sin = (table[positions.clamp(0, len(table) - 1), None].float() for table in tables)
+        width, interleaved = 2 * cos.shape[-1], self.interface.rotary == "interleaved"
+        x, y = tensor[..., :width].float().unflatten(3, (-1, 2) if interleaved else (2, -1)).unbind(3 + interleaved)
+        turned = torch.stack([x * cos - y * sin, y * cos + x * sin], dim=3 + interleaved).flatten(3)
+        return torch.cat([turned.to(tensor.dtype), tensor[..., width:]], dim=3)
+
     def span(self, name, index, tensor):
         return slice(*self.given[name][index : index + 2].clamp(0, tensor.shape[1]).tolist())
 
     def keys(self, cache, index):
         if self.interface.cache == "dense":
             return cache[:, self.span("cu_seqlens_k", index, cache)]
+        if self.interface.cache == "pooled":
+            slot, start = (int(self.given[name][index]) for name in ("cache_slots", "cache_starts"))
+            return cache[slot, None, max(start, 0) : self.length(index)] if 0 <= slot < len(cache) else cache[:1, :0]
         rows = self.gather(cache, self.given["page_table"][index]) if self.interface.cache == "paged" else cache[index]
         return rows[None, : self.length(index)]
 
@@ -116,11 +150,14 @@ class TorchAttention:
         weights = (scores - row_max.nan_to_num(neginf=0).unsqueeze(3)).exp()
         top = torch.maximum(row_max, sinks)
         shrink, sink_weight = ((logit - top.nan_to_num(neginf=0)).exp() for logit in (row_max, sinks))
-        out = weights.to(q.dtype).float() @ v * shrink.unsqueeze(3)
+        out = weights.to(q.dtype).float() * self.kept(weights) @ v * shrink.unsqueeze(3)
         self.store(results, out, top, weights.sum(3) * shrink + sink_weight)
 
     def loaded(self, v, hidden):
         return v.masked_fill(hidden.all(0)[:, None], 0)
+
+    def kept(self, weights):
+        return 1
 
     def sinks(self):
         return self.given.get("sinks", torch.tensor([-math.inf]))
@@ -234,7 +271,7 @@ class TorchBackward(TorchAttention):
         hidden = self.hidden(q.shape[2], k.shape[2])
         scores, sinks = self.scores(q @ k.mT, hidden, self.scalars["scale"]), self.sinks().view(-1, 1, 1)
         weights, sink_weight = ((each - lse).exp().detach().where(lse > -math.inf, 0) for each in (scores, sinks))
-        delta, d_weights = (d_out * out).sum(3, keepdim=True) - d_lse, d_out @ v.mT
+        delta, d_weights = (d_out * out).sum(3, keepdim=True) - d_lse, d_out @ v.mT * self.kept(weights)
         d_scores = weights * (d_weights.detach() - delta)
         terms = (scores.masked_fill(hidden, 0) * d_scores, weights * d_weights, sinks * -(sink_weight * delta))
         return sum(term.sum() for term in terms)

@@ -3,7 +3,8 @@ Each architecture's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
 the sweep of specs that have a backward module, on Hopper. With `--masks` it writes those with a
-condition, an attn_mask or indices, and with `--weights` those with a sigmoid, a ReLU or a fixed maximum.
+condition, an attn_mask or indices, with `--weights` those with a sigmoid, a ReLU or a fixed maximum, and with
+`--calls` those with dropout, constants, a pooled cache or appended keys.
 """
 
 import argparse
@@ -121,6 +122,34 @@ WEIGHED = (
     ({"offset": -3, "sink": True}, _BLACKWELL | {"head_dim": 64, "mask": MASKS["window"]}),
     (_RELU | _ALIBI, _BLACKWELL | {"head_dim": 328, "mask": {"tensor": "bf16"}} | _BIAS),
     ({"offset": 2}, {"arch": "sm_103a", "head_dim": 512, "mask": "causal", "backward": True}),
+)
+_DROPS, _SLOPES = {"dropout": True}, {"score": SCORES[0], "constants": ["a"]}
+_TRAINED, _CAUSAL = _BLACKWELL | {"backward": True}, {"mask": "causal"}
+_SERVED = {"arch": "sm_90a", "schedule": {"order": "planned"}}
+_HALVES, _INTERLEAVED = {"append": {"rotary": "halves"}}, {"append": {"rotary": "interleaved"}}
+# What the functions of flash_attn need, on each family and in each direction: the softmax, and the rest.
+CALLED = (
+    (_DROPS, _HOPPER | {"head_dim": 64, "schedule": {"order": "dynamic"}}),
+    (_DROPS | {"sink": True}, _HOPPER | _FP16 | _CAUSAL | {"head_dim": 128, "batch": "varlen"}),
+    (_DROPS | _SLOPES, _HOPPER | _SERVED | {"head_dim": 96, "mask": MASKS["window"], "cache": "padded"}),
+    (_DROPS | {"normalize": False}, _HOPPER | {"head_dim": 128, "mask": CONDITIONS["documents"], "decode": True}),
+    (_DROPS, _HOPPER | _CAUSAL | {"head_dim": 256}),
+    (_DROPS | _SLOPES | {"softcap": 30}, _HOPPER | _FP16 | {"head_dim": 512, "batch": "varlen"}),
+    (_DROPS | {"offset": 4}, _HOPPER | {"head_dim": 328, "mask": {"tensor": "bf16"}} | _BIAS),
+    (_DROPS, _TRAINED | _CAUSAL | {"head_dim": 128}),
+    (_DROPS | _SLOPES, _TRAINED | _FP16 | {"head_dim": 64, "batch": "varlen", "schedule": {"order": "planned"}}),
+    (_DROPS, _TRAINED | {"head_dim": 512, "mask": MASKS["window"]}),
+    (_DROPS | _SLOPES, _TRAINED | {"head_dim": 256, "mask": {"tensor": "bool"}}),
+    ({"score": "score * (1 + a)", "constants": ["a"]}, _HOPPER | {"head_dim": 128, "mask": {"indices": True}}),
+    ({"score": "score * (1 + a)", "constants": ["a"]}, _TRAINED | {"head_dim": 64, "mask": {"indices": True}}),
+    ({}, _SERVED | _CAUSAL | _INTERLEAVED | {"head_dim": 128, "cache": "paged"}),
+    (_SLOPES, _SERVED | _FP16 | _HALVES | {"head_dim": 80, "cache": "pooled"}),
+    ({}, {"arch": "sm_90a", "cache": "padded", "decode": True, "append": True} | _LATENT),
+    ({}, _SERVED | {"head_dim": 256, "mask": MASKS["window"], "batch": "varlen", "cache": "pooled"}),
+    ({}, {"arch": "sm_90a", "head_dim": 512, "cache": "pooled"} | _CAUSAL),
+    ({}, _BLACKWELL | _HALVES | _CAUSAL | {"head_dim": 64, "cache": "paged", "tiler": {"page": 1}}),
+    ({}, _SERVED | _BLACKWELL | _INTERLEAVED | {"head_dim": 128, "cache": "pooled"}),
+    ({}, _BLACKWELL | {"head_dim": 256, "mask": MASKS["band"], "batch": "varlen", "cache": "pooled"}),
 )
 
 
@@ -253,14 +282,19 @@ def mask_specs():
     return {f"sweep_masks_{i:02}": yaml.safe_dump(mask_spec(i), sort_keys=False) for i in range(len(MASKED))}
 
 
-def weight_specs():
-    values = ({"dtype": "bf16", **rest, "softmax": softmax} for softmax, rest in WEIGHED)
-    return {f"sweep_weights_{i:02}": yaml.safe_dump(each, sort_keys=False) for i, each in enumerate(values)}
+def _listed_specs(kind, rows):
+    values = ({"dtype": "bf16", **rest, "softmax": softmax} for softmax, rest in rows)
+    return {f"sweep_{kind}_{i:02}": yaml.safe_dump(each, sort_keys=False) for i, each in enumerate(values)}
+
+
+weight_specs = functools.partial(_listed_specs, "weights", WEIGHED)
+call_specs = functools.partial(_listed_specs, "calls", CALLED)
+LISTINGS = {"gradients": backward_specs, "masks": mask_specs, "weights": weight_specs, "calls": call_specs}
 
 
 def write(name, folder):
-    path, kinds = folder / f"{name}.yaml", {"gradients": backward_specs, "masks": mask_specs, "weights": weight_specs}
-    path.write_text(kinds.get(name.split("_")[1], specs)()[name])
+    path = folder / f"{name}.yaml"
+    path.write_text(LISTINGS.get(name.split("_")[1], specs)()[name])
     return path
 
 
@@ -268,7 +302,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     kind = parser.add_mutually_exclusive_group()
-    for flag, listing in [("--backward", backward_specs), ("--masks", mask_specs), ("--weights", weight_specs)]:
+    for name, listing in LISTINGS.items():
+        flag = "--backward" if name == "gradients" else f"--{name}"
         kind.add_argument(flag, action="store_const", dest="listing", const=listing)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)

@@ -144,6 +144,8 @@ def _tiles_kv(spec: Spec, attention: Attention, ctas: int, folded: bool) -> Sequ
         step, cause = MASK_KEYS << folded, "with `where`, a mask tensor or `indices`"
     elif attention.page == 1 and ctas == 2:
         step, cause = 32, "for a pair that gathers pages"
+    elif folded and attention.dropout:
+        step, cause = 32, "with dropout in tiles of 64 rows"
     if asked % step or asked > MMA_MAX_N:
         nearest = dict.fromkeys(
             min(max(size, step), MMA_MAX_N) for size in (asked // step * step, round_up(asked, step))

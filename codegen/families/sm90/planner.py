@@ -143,7 +143,9 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
 
 def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
     """A ragged batch has many short tiles, and four teams work on the most at once. With a mask they would spill."""
-    plain = not (attention.adjusts_scores or attention.masked or attention.listed or spec.operands.q)
+    plain = not (
+        attention.adjusts_scores or attention.masked or attention.listed or attention.dropout or spec.operands.q
+    )
     small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
     return attention.planned and attention.packed_keys and plain and small
 
@@ -154,7 +156,7 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
     A P in SMEM only passes through registers. It too gets room to do so all at once, where there is some.
     """
     busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
-    busy = busy or attention.looks_up
+    busy = busy or attention.looks_up or attention.dropout
     roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
     holds_p = shapes[0].p_source == "rmem"
     for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):

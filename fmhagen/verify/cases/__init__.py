@@ -10,9 +10,11 @@ from typing import Any
 
 from fmhagen.runtime.interface import Direction, Interface
 from fmhagen.verify.cases import (
+    caches,
     calls,
     chosen,
     conditions,
+    dropout,
     gradients,
     jobs,
     mask_views,
@@ -39,6 +41,10 @@ def _has_lengths(interface: Interface) -> bool:
     return interface.varlen or interface.cache != "dense"
 
 
+def _only_reads(interface: Interface) -> bool:
+    return not interface.appends
+
+
 def _has_maximum(interface: Interface) -> bool:
     return interface.offset is None
 
@@ -58,13 +64,17 @@ def _takes_huge_logits(interface: Interface) -> bool:
 
 
 def _rounds_to_fp16(interface: Interface) -> bool:
-    return _has_maximum(interface) and interface.arguments["out"].dtype == "fp16" and not interface.v_is_k
+    return (
+        _has_maximum(interface)
+        and interface.arguments["out"].dtype == "fp16"
+        and not (interface.v_is_k or interface.drops)
+    )
 
 
 def _can_merge(interface: Interface) -> bool:
-    """Cutting the keys into parts would move a mask's diagonal, and the positions of a score or a condition."""
+    """Cutting the keys into parts would move a mask's diagonal, and the positions that other steps go by."""
     unplaced = interface.mask.left is None and interface.mask.right is None and interface.score is None
-    return unplaced and interface.where is None and not interface.normalized
+    return unplaced and interface.where is None and not (interface.normalized or interface.drops)
 
 
 def _scales_freely(interface: Interface) -> bool:
@@ -106,7 +116,7 @@ _ALL = (
     Case(shapes.random_shapes),
     Case(shapes.few_queries),
     Case(shapes.grouped_heads),
-    Case(shapes.empty),
+    Case(shapes.empty, _only_reads),
     Case(shapes.large_extents),
     Case(jobs.few_ctas, only="backward"),
     Case(jobs.few_key_tiles, only="backward"),
@@ -129,6 +139,7 @@ _ALL = (
     Case(values.nan_key, only="forward"),
     Case(values.softcap, lambda interface: interface.softcap is not None),
     Case(values.sinks, lambda interface: "sinks" in interface.tensors),
+    Case(dropout.any_probability, lambda interface: interface.drops),
     Case(unseen.later_tokens, lambda interface: interface.mask.right is not None, only="forward"),
     Case(unseen.unseen_keys, lambda interface: interface.mask.open_side is not None),
     Case(masks.full_blocks, lambda interface: interface.patterned),
@@ -146,20 +157,22 @@ _ALL = (
     Case(chosen.wrong_indices, chooses_keys),
     Case(views.garbage_past_the_end),
     Case(views.views),
-    Case(views.unaddressable_views),
+    Case(views.unaddressable_views, _only_reads),
     Case(views.large_offsets),
     Case(mask_views.mask_views, _has_mask_tensors),
     Case(mask_views.mask_offsets, _has_mask_strides),
     Case(sequences.lengths, _has_lengths),
     Case(sequences.short_sequences, only="forward"),
     Case(sequences.mixed_steps, lambda interface: interface.planned, only="forward"),
-    Case(sequences.wrong_lengths, lambda interface: interface.cache != "dense"),
+    Case(sequences.wrong_lengths, lambda interface: interface.cache != "dense" and _only_reads(interface)),
+    Case(caches.wrong_places, lambda interface: interface.cache == "pooled" and _only_reads(interface)),
+    Case(caches.appended, lambda interface: interface.appends),
     Case(sequences.wrong_offsets, lambda interface: interface.varlen, only="forward"),
     Case(gradients.wrong_offsets, lambda interface: interface.varlen, only="backward"),
     Case(sequences.pages, lambda interface: interface.cache == "paged", only="forward"),
     Case(sequences.wrong_pages, lambda interface: interface.cache == "paged", only="forward"),
     Case(calls.split_counts, splits_keys, only="forward"),
-    Case(calls.batch_independence, splits_keys, only="forward"),
+    Case(calls.batch_independence, lambda interface: splits_keys(interface) and not interface.drops, only="forward"),
     Case(calls.split_keys, _can_merge, only="forward"),
     Case(calls.repeatability),
     Case(calls.side_by_side, only="forward"),

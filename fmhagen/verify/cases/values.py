@@ -40,13 +40,15 @@ def may_vanish(interface: Interface) -> bool:
 
 
 def mask_edges(trial: Trial, heads: int = 1) -> Iterator[tuple[Inputs, torch.Tensor]]:
-    """Problems of one KV head that reach both edges of the mask, each with the keys that its first head's rows see."""
+    """Problems of one KV head that reach both edges of the mask, each with the keys that its first head's rows use."""
     dim, tile_q, mask = trial.interface.head_dim_v, trial.interface.tile_q, trial.interface.mask
     past_window = min(max(mask.left or 0, mask.right or 0), 2**12) + 2 * tile_q + 3
     shapes = [(1, 2), (2, 1), (dim, dim), (2 * tile_q + 3, dim - 1), (tile_q + 3, 3 * dim + 1)]
     for seq_q, seq_k in [*shapes, (past_window, past_window + 7)]:
         inputs = with_sinks(trial.inputs(seq_q, seq_k, heads=(heads, 1)), 0)
-        yield inputs, Sight(inputs, trial.interface).pairs()[0, 0]
+        sight = Sight(inputs, trial.interface)
+        kept = sight.of(slice(None), slice(0, seq_q)).kept
+        yield inputs, (sight.pairs() if kept is None else sight.pairs() & (kept > 0))[0, 0]
 
 
 def negative_logits(trial: Trial) -> None:

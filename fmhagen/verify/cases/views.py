@@ -28,8 +28,9 @@ def views(trial: Trial) -> None:
     arguments["out"] = trial.poisoned((batch, heads, seq, dim), trial.out_dtype, lambda t: t.transpose(1, 2))
     check_without_copy(trial, inputs, "heads first", arguments)
 
-    # The first dimension of a paged cache is not the batch.
-    for dim in (2,) if trial.interface.cache == "paged" else (0, 2):
+    # The first dimension of a paged or a pooled cache is not the batch.
+    shared = (2,) if trial.interface.cache in ("paged", "pooled") else (0, 2)
+    for dim in () if trial.interface.appends else shared:
         inputs = trial.inputs(150, 150, batch=2, heads=(4, 2))
         for tensor in (inputs.k, inputs.v):
             tensor.copy_(tensor.narrow(dim, 0, 1).clone())
@@ -65,8 +66,9 @@ def large_offsets(trial: Trial) -> None:
     inputs = trial.inputs(150, 150, batch=2)
     plain = trial.lay_out(inputs)
     out = torch.full(trial.out_shape(plain), math.nan, dtype=trial.out_dtype, device=trial.device)
+    operands = {name: t for name, t in plain.items() if trial.declared.arguments[name].access == "tma" and t.dim() == 4}
     for dim in range(3):
-        far = far_apart({name: plain[name] for name in plain if trial.declared.arguments[name].access == "tma"}, dim)
+        far = far_apart(operands, dim)
         if "out" in trial.declared.outputs:
             far |= far_apart({"out": out}, dim)
         check_without_copy(trial, inputs, f"a large stride in dimension {dim}", plain | far)

@@ -219,7 +219,7 @@ def test_any_view_reaches_the_kernel_intact_and_is_written_only_if_safe(shape, s
     assert (passed.data_ptr() == view.data_ptr()) == in_place
     if not in_place or view.unique().numel() < view.numel():
         with pytest.raises(ValueError, match="out"):
-            tensors.writable_layout(view, fake.interface.arguments["out"])
+            tensors.writable_layout("out", view, fake.interface.arguments["out"])
 
 
 def test_merge_equals_attention_over_all_the_keys():
