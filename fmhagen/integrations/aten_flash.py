@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fmhagen.api.derive import Options, band_of, traits_of
 from fmhagen.api.kernels import CALLS, backward_kernel, prepare
-from fmhagen.runtime.call import autograd, gradients
+from fmhagen.runtime.call import autograd, dropout, gradients
 from fmhagen.runtime.call.layout import Layout
+
+_SEED = torch.uint64  # the type of torch's rng_state, which carries our own draw to the backward
 
 
 def _forward_into(
@@ -35,15 +37,16 @@ def _forward_into(
     alibi_slopes: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
+    rng_state: Tensor | None = None,
 ) -> Tensor:
-    """The LSE. Torch 2.11 has neither this op, nor `block_table` and `num_splits`."""
+    """The LSE. Torch 2.11 has neither this op, nor `block_table` and `num_splits`. `rng_state` is our own addition."""
     if return_debug_mask:
         raise ValueError("return_debug_mask must be False: fmhagen never writes the weights out")
     if alibi_slopes is not None:
         raise ValueError("alibi_slopes must be None, as torch keeps it from the backward: use fmhagen.attention")
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}, and must be 0")
-    given = _inputs(query, key, value, cum_seq_q, cum_seq_k)
+    if dropout_p and rng_state is None:
+        raise ValueError(f"dropout_p is {dropout_p}, and must be 0 in the op that writes in place")
+    given = _inputs(query, key, value, cum_seq_q, cum_seq_k, rng_state if dropout_p else None)
     if seqused_k is not None:
         given = _with_cache(given, seqused_k, block_table)
     elif block_table is not None:
@@ -60,11 +63,12 @@ def _forward_into(
     return found
 
 
-def _forward(query: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+def _forward(query: Tensor, *others: Any, **options: Any) -> tuple[Tensor, ...]:
+    *_, dropout_p, _, _ = others
+    state = dropout.draw(dropout_p, query.device).view(_SEED) if dropout_p else query.new_empty(2, dtype=_SEED)
     out = torch.empty_like(query)
-    rng_state = query.new_empty(2, dtype=torch.uint64)
-    lse = _forward_into(out, query, *arguments, **options)
-    return out, lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
+    lse = _forward_into(out, query, *others, **options, rng_state=state)
+    return out, lse, state, state.new_empty(()), query.new_empty(0)
 
 
 def _backward(
@@ -87,7 +91,8 @@ def _backward(
     window_size_left: int | None = None,
     window_size_right: int | None = None,
 ) -> tuple[Tensor, ...]:
-    given = _inputs(query, key, value, cum_seq_q, cum_seq_k) | {"out": out, "lse": logsumexp, "d_out": grad_out}
+    given = _inputs(query, key, value, cum_seq_q, cum_seq_k, rng_state if dropout_p else None)
+    given |= {"out": out, "lse": logsumexp, "d_out": grad_out}
     options = Options(*_band(is_causal, window_size_left, window_size_right), backward=True)
     with torch.no_grad():
         found = gradients.launch(backward_kernel(traits_of(given, options)), given, scale, None)
@@ -122,8 +127,11 @@ def _transposed(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple([tensor.transpose(1, 2) for tensor in tensors])
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, starts_q: Tensor | None, starts_k: Tensor | None) -> dict[str, Tensor]:
-    given = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k}
+def _inputs(
+    q: Tensor, k: Tensor, v: Tensor, starts_q: Tensor | None, starts_k: Tensor | None, state: Tensor | None
+) -> dict[str, Tensor]:
+    state = None if state is None else state.view(torch.int64)
+    given = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k, dropout.KEY: state}
     return {name: tensor for name, tensor in given.items() if tensor is not None}
 
 
@@ -135,7 +143,10 @@ def _with_cache(given: dict[str, Tensor], lengths: Tensor, table: Tensor | None)
         return given | {"seqlens_k": lengths, "page_table": table}
     if starts is None:
         return given | {"seqlens_k": lengths}
-    raise ValueError("seqused_k needs a block_table, or keys of (batch, capacity, heads, dim) with no cum_seq_k")
+    if lengths.shape != starts[:-1].shape:
+        raise ValueError(f"seqused_k has shape {tuple(lengths.shape)}, and must have one entry fewer than cum_seq_k")
+    places = {"cache_slots": torch.zeros_like(lengths), "cache_starts": starts[:-1], "seqlens_k": starts[:-1] + lengths}
+    return given | places | {name: given[name].unsqueeze(0) for name in "kv"}  # packed keys are a cache of one slot
 
 
 def _band(causal: bool, left: int | None, right: int | None) -> tuple[int | None, int | None]:

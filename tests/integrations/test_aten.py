@@ -48,9 +48,9 @@ def operands(device, seq_q=70, seq_k=70, heads=(4, 2), dims=(128, 128), batch=(2
     return [q, *(random(batch[1], heads[1], seq_k, dim, device=device) for dim in dims)]
 
 
-def masked(q, k, v):
+def masked(q, k, v, **options):
     rows, keys = (torch.arange(each.shape[-2], device=q.device) for each in (q, k))
-    return sdpa(q, k, v, (rows[:, None] + keys) % 3 > 0, enable_gqa=True)
+    return sdpa(q, k, v, (rows[:, None] + keys) % 3 > 0, enable_gqa=True, **options)
 
 
 def assert_ours_and_right(function, tensors, reference=None):
@@ -103,6 +103,30 @@ def test_compiled(function, active, device):
         tensors = operands(device, length, length)
         results(compiled, tensors)
         assert_ours_and_right(compiled, tensors, function)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("plain", [causal, masked])
+def test_the_backward_drops_what_the_forward_did(plain, is_compiled, active, device):
+    function = functools.partial(plain, dropout_p=0.25)
+    function = torch.compile(function, backend=backend_for(device), fullgraph=True) if is_compiled else function
+    q, k, v = operands(device, 128, 128)
+    eye = torch.eye(128, dtype=v.dtype, device=device).expand_as(v).contiguous()  # as V, it gives the weights
+
+    def seeded(v):
+        torch.manual_seed(1)
+        return results(function, [q, k, v])
+
+    kept, seen = seeded(eye)[0] != 0, exact_results(plain, [q, k, eye])[0] != 0
+    assert abs(kept[seen].float().mean() - 0.75) < 0.01
+    assert not torch.equal(results(function, [q, k, eye])[0] != 0, kept)
+    with only_ours(device):
+        found = seeded(v)
+
+    def reference(q, k, v):
+        return plain(q, k, eye.double()) * kept / 0.75 @ v.repeat_interleave(2, 1)
+
+    assert_close(found, exact_results(reference, [q, k, v]))
 
 
 @on_cpu
@@ -201,6 +225,14 @@ def test_varlen_attn_on_a_paged_cache_and_into_a_tensor(active, device):
     keys = [(160 * index, 160 * index + length) for index, length in enumerate(lengths)]
     in_order = [each[table.flatten()].flatten(0, 1) for each in (k, v)]
     assert_close([out], exact_results(functools.partial(one_by_one, keys=keys), [q, *in_order])[:1])
+
+
+def test_seqused_k_shortens_packed_keys(active, device):
+    tensors, lengths = packed(device), [33, 9, 140]
+    starts, used = (integers(ROWS, device), integers(KEYS, device)), integers(lengths, device)
+    out = aten._flash_attention_forward(*tensors, *starts, 135, 141, 0.0, True, False, seqused_k=used)[0]
+    keys = [(start, start + length) for start, length in zip(KEYS, lengths, strict=False)]
+    assert_close([out], exact_results(functools.partial(one_by_one, keys=keys), tensors)[:1])
 
 
 @on_gpu
