@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmhagen.integrations.sdpa import autocast, scaled_dot_product_attention
+from fmhagen.runtime.call import route
 
 _DTYPES = (torch.bfloat16, torch.float16)
 _WIDEST = 512
@@ -30,7 +31,7 @@ def choose(
 ) -> Tensor:
     """aten::scaled_dot_product_attention, where `torchs` is torch's own kernel for it.
 
-    Whatever the flash op can say goes to it, as that is the op which context parallel and checkpoint policies know.
+    What the flash op takes goes to it, as that is the op which context parallel and checkpoint policies know.
     """
     if query.device.type == device and torch.backends.cuda.flash_sdp_enabled() and not _any_nested(query, key, value):
         q, k, v = autocast(query, key, value)  # a transform comes before torch's own cast
@@ -68,7 +69,7 @@ def _ours(
     if width_v % _COLUMNS:
         v = _padded(v)
     out: Tensor
-    if is_flash:
+    if is_flash and not _may_skip_op(q, k, v):
         out = torch.ops.aten._scaled_dot_product_flash_attention.default(q, k, v, dropout_p, causal, scale=scale)[0]
     else:
         out = scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
@@ -86,6 +87,16 @@ def _suit_flash(query: Tensor, key: Tensor, value: Tensor, causal: bool, grouped
     if len(q) != 4 or len(k) != 4 or k != value.shape:
         return False
     return bool(q[0] == k[0] and (grouped or q[1] == k[1]) and (not causal or q[2] == k[2]) and q[3] == k[3])
+
+
+def _may_skip_op(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """The op costs the host several launches' time. Nothing misses it in plain inference, if the result lies alike."""
+    if type(q) is not Tensor or not route.is_quiet():
+        return False
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return False
+    batch, heads, seq, columns = q.stride()
+    return batch >= heads >= columns and (q.shape[2] == 1 or batch >= seq >= heads)
 
 
 def _obstacle(query: Tensor, value: Tensor, is_flash: bool) -> str | None:

@@ -167,6 +167,16 @@ def test_results_are_as_the_meta_functions_promise(layout, active, device):
     assert_ours_and_right(causal, tensors)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inference_skips_the_op_where_the_result_lies_alike(layout, active, device):
+    tensors = [LAYOUTS[layout](each) for each in operands(device)]
+    with only_ours(device) as names:
+        out = causal(*tensors)
+    expected = aten._scaled_dot_product_flash_attention(*tensors, is_causal=True)[0]
+    assert torch.equal(out, expected) and out.stride() == expected.stride()
+    assert (FLASH not in names) == (layout in ("heads last", "packed"))
+
+
 def test_the_flash_op_aligns_at_the_bottom_right(active, device):
     q, k, v = operands(device, 90, 70)
     out, lse = aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[:2]
