@@ -38,9 +38,9 @@ def random(device: str, *shape: int) -> Tensor:
 
 def dropout_rows(device: str) -> Iterator[Row]:
     def on(backend: SDPBackend) -> Callable[..., Tensor]:
-        return sdpa_kernel(backend)(functools.partial(torch.nn.functional.scaled_dot_product_attention))
+        return sdpa_kernel(backend)(torch.nn.functional.scaled_dot_product_attention)
 
-    ours = fmhagen.scaled_dot_product_attention
+    ours: Callable[..., Tensor] = fmhagen.scaled_dot_product_attention
     ways = {"fmhagen": (ours, DROPOUT_P), "No dropout": (ours, 0.0)}
     if device != "meta":
         ways |= {"Torch's flash": (on(SDPBackend.FLASH_ATTENTION), DROPOUT_P)}
@@ -68,7 +68,8 @@ def call_rows(device: str) -> Iterator[Row]:
         own = functools.partial(fmhagen.attention, q, k, v, causal=True)
         yield row(f"{batch} x {seq:,}", own, functools.partial(flash_attn.flash_attn_func, q, k, v, causal=True))
 
-    packed, starts = [t.flatten(0, 1) for t in (q, k, v)], torch.arange(0, 8 * 4096 + 1, 2048, device=device).int()
+    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    starts = torch.arange(0, 8 * 4096 + 1, 2048, device=device).int()
     own = functools.partial(fmhagen.attention, *packed, cu_seqlens_q=starts, cu_seqlens_k=starts, causal=True)
     theirs = functools.partial(flash_attn.flash_attn_varlen_func, *packed, starts, starts, 2048, 2048, causal=True)
     yield row("Ragged, 16 x 2,048", own, theirs)
@@ -85,9 +86,11 @@ def append_rows(device: str) -> Iterator[Row]:
     for batch, page in ((4, 0), (32, 0), (32, 256), (128, 16)):
         seq = tokens // batch
         q, k, v = (random(device, batch, 1, heads, 128) for heads in (32, 8, 8))
-        caches = [random(device, tokens // (page or seq), page or seq, 8, 128) for _ in "kv"]
+        k_cache, v_cache = (random(device, tokens // (page or seq), page or seq, 8, 128) for _ in "kv")
         table = torch.randperm(tokens // page, device=device).int().view(batch, -1) if page else None
-        step = functools.partial(flash_attn.flash_attn_with_kvcache, q, *caches, block_table=table, causal=True)
+        step = functools.partial(
+            flash_attn.flash_attn_with_kvcache, q, k_cache, v_cache, block_table=table, causal=True
+        )
         lengths, angles = torch.full((batch,), seq, dtype=torch.int32, device=device), random(device, seq, 64)
         contenders: Contenders = {
             "Reading": functools.partial(step, cache_seqlens=lengths),
