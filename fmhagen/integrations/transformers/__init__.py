@@ -7,6 +7,7 @@ def register_transformers() -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
 
         from fmhagen.integrations.transformers.backend import attend
+        from fmhagen.integrations.transformers.batching import join_batching
         from fmhagen.integrations.transformers.masks import describe_mask
         from fmhagen.integrations.transformers.models import watch_models
     except ImportError as error:
@@ -14,3 +15,4 @@ def register_transformers() -> None:
     AttentionInterface.register("fmhagen", attend)
     AttentionMaskInterface.register("fmhagen", describe_mask)
     watch_models()
+    join_batching()

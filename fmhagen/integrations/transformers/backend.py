@@ -8,7 +8,7 @@ from torch import Tensor
 from fmhagen.api.derive import band_of
 from fmhagen.api.functional import attention
 from fmhagen.integrations.sdpa import autocast
-from fmhagen.integrations.transformers import packing
+from fmhagen.integrations.transformers import batching, packing
 from fmhagen.integrations.transformers.narrowing import narrowing
 from fmhagen.integrations.transformers.visible import FULL, OTHERWISE, Spans, Visible
 from fmhagen.runtime.call import route
@@ -36,12 +36,15 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, dropout, others)
+    sinks = None if s_aux is None else s_aux.float()
+    if batching.is_step(attention_mask, others):
+        given = others | {"position_bias": position_bias, "indices": indices}
+        return batching.attend(module, query, key, value, given, scale=scaling, softcap=softcap, sinks=sinks), None
     if isinstance(attention_mask, Tensor):
         visible = Visible(FULL, tensor=attention_mask)
     else:
         visible = _without_mask(module, query, others) if attention_mask is None else attention_mask
     q, k, v = (tensor.transpose(1, 2) for tensor in autocast(query, key, value))
-    sinks = None if s_aux is None else s_aux.float()
     if visible.sizes is not None and visible.sizes != (q.shape[0], q.shape[1], k.shape[1]):
         raise ValueError(f"fmhagen got other queries or keys than its mask was made for: {OTHERWISE}")
     holes = visible.present is not None and visible.spans is None

@@ -38,14 +38,22 @@ def watch_models() -> None:
 
 def _look_at(model_class: type) -> None:
     """Only a warning, as this may be one tower of a model whose other layers do call the backend."""
-    names = getattr(sys.modules.get(model_class.__module__), "__dict__", {})
-    for table in names.values():
+    for table in _names_beside(model_class).values():
         if isinstance(table, dict) and _is_layer(table.get("eager")):
             table.setdefault("fmhagen", functools.partial(_refuse_layer, table["eager"].__name__))
-    own = [name for name, each in names.items() if _is_layer(each) and each.__module__ == model_class.__module__]
-    if any("Attention" in name for name in own) and not any(type(v) is AttentionInterface for v in names.values()):
+    if has_own_attention(model_class):
         message = f"{model_class.__name__} computes attention itself, so fmhagen does not run in its own layers"
         warnings.warn(message, stacklevel=2)
+
+
+def has_own_attention(model_class: type) -> bool:
+    names = _names_beside(model_class)
+    own = [name for name, each in names.items() if _is_layer(each) and each.__module__ == model_class.__module__]
+    return any("Attention" in name for name in own) and not any(type(v) is AttentionInterface for v in names.values())
+
+
+def _names_beside(model_class: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(model_class.__module__), "__dict__", {})
 
 
 def _is_layer(value: object) -> bool:
