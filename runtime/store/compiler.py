@@ -96,11 +96,15 @@ def installed_version(package: str) -> str | None:
 
 
 def dsl_version() -> str:
-    install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.0'`, {_OR_A_BUNDLE}"
+    install = f"run `pip install '{DSL_PACKAGE}[cu13]==4.9.0'`"
     if (version := installed_dsl()) is None:
-        raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}")
+        raise KernelError(f"compiling a kernel needs the CuTe DSL, which is not installed: {install}, {_OR_A_BUNDLE}")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_DSL:
-        raise KernelError(f"the CuTe DSL {version} is too old: {install}")
+        raise KernelError(
+            f"the CuTe DSL {version} is too old to compile fmhagen's kernels. If another package pins it, as vLLM "
+            "does, run `fmhagen compile` in an environment of its own and point FMHAGEN_BUNDLE at the result. "
+            f"Otherwise {install}"
+        )
     return version
 
 
