@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 from benchmarks.training.loss import left_padded, packed, right_padded  # noqa: E402
-from fmhagen.integrations.transformers import packing  # noqa: E402
+from fmhagen.integrations.transformers import backend, packing  # noqa: E402
 from fmhagen.integrations.transformers.visible import Visible  # noqa: E402
+from fmhagen.runtime.call import dropout  # noqa: E402
 from tests.integrations import test_transformers_models as unusual  # noqa: E402
 from tests.integrations.test_transformers import MODELS, models  # noqa: E402
 from tools.sweep_transformers.compare import TOLERANCE  # noqa: E402
@@ -102,9 +104,9 @@ def test_checkpointing_gives_the_same_bits(layout, reentrant, loads):
     assert all(map(torch.equal, gradients(ours, batch).values(), plain.values()))
 
 
-def assert_as_close_as_eager(ours, eager, kind):
+def assert_as_close_as_eager(ours, eager, kind, exact=None):
     """The errors come mostly from the layers around attention. The sinks are so few that theirs varies by chance."""
-    exact = exact_gradients(kind)
+    exact = exact or exact_gradients(kind)
 
     def error(found, part):
         found, wanted = (torch.cat([each[n].flatten().cpu() for n in exact if part in n]) for each in (found, exact))
@@ -234,11 +236,51 @@ def test_lengths_that_do_not_describe_the_row_are_an_error(changes, message, loa
     assert not loads
 
 
-def test_dropout_in_training_is_an_error(loads):
-    ours = in_training(models("llama", CPU)[0], "fmhagen")
-    ours.model.layers[0].self_attn.attention_dropout = 0.1
-    with pytest.raises(
-        ValueError, match=r"no dropout, and this layer asks for 0\.1: set the config's attention dropout"
-    ):
-        ours(**packed(SEQUENCES))
-    assert ours.eval()(**packed(SEQUENCES)).loss.requires_grad
+def with_dropout(model, implementation):
+    model = in_training(model, implementation)
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.3
+    return model
+
+
+@pytest.mark.parametrize(("layout", "pitch"), [("packed", 1), ("right-padded", 3)])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_gradients_with_dropout_are_eagers_under_the_same_draws(kind, layout, pitch, device, monkeypatch):
+    """A padded row is three sequences to the kernel."""
+    ours, *others = models(kind, device)
+    draws, draw = [], dropout.draw
+    monkeypatch.setattr(dropout, "draw", lambda *given: draws.append(draw(*given)) or draws[-1])
+    found = gradients(with_dropout(ours, "fmhagen"), LAYOUTS[layout](SEQUENCES))
+    assert len(draws) == 2
+    states = itertools.cycle(draws)
+
+    def drop_alike(weights, p, training):
+        state = next(states)
+        assert training and dropout.level_of(p) == state[0] >> 32
+        row, *rest = torch.meshgrid([torch.arange(n, device=device) for n in weights.shape], indexing="ij")
+        return weights * dropout.factors(state, row * pitch, *rest).to(weights.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", drop_alike)
+    eager, exact = (gradients(with_dropout(each, "eager"), right_padded(SEQUENCES)) for each in others)
+    assert_as_close_as_eager(found, eager, kind, exact)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_repeats_under_a_seed_and_under_checkpointing(reentrant, loads):
+    def seeded(seed):
+        torch.manual_seed(seed)
+        return torch.cat([each.flatten() for each in gradients(ours, left_padded(SEQUENCES)).values()])
+
+    ours = with_dropout(models("llama", CPU)[0], "fmhagen")
+    plain = seeded(0)
+    ours.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    assert torch.equal(seeded(0), plain) and not torch.equal(seeded(1), plain)
+
+
+def test_only_a_layer_in_training_drops_and_then_chosen_keys_are_a_mask(loads):
+    q, (k, v) = torch.randn(1, 2, 1, 64).bfloat16(), torch.randn(2, 1, 2, 32, 64).bfloat16()
+    for training in (False, True):
+        backend.attend(torch.nn.Module().train(training), q, k, v, None, 0.5, indices=torch.tensor([[[0, 3]]]))
+    taken = [{"indices", "attn_mask", dropout.KEY} & set(each.module.interface.tensors) for each in loads]
+    assert taken == [{"indices"}, {"attn_mask", dropout.KEY}]

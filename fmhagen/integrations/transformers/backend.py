@@ -35,7 +35,7 @@ def attend(
     indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    _refuse_the_rest(attention_mask, dropout, others)
+    _refuse_the_rest(attention_mask, others)
     sinks = None if s_aux is None else s_aux.float()
     if batching.is_step(attention_mask, others):
         given = others | {"position_bias": position_bias, "indices": indices}
@@ -53,10 +53,12 @@ def attend(
         k, v = k[:, : visible.written], v[:, : visible.written]
     starts = None if isinstance(attention_mask, Tensor) else packing.starts_in_layer(module, visible, k, others)
     options: dict[str, Any] = {"window": visible.band, "scale": scaling, "softcap": softcap, "sinks": sinks}
+    if drops := bool(dropout) and module.training:  # some layers leave it to eager attention to look at their mode
+        options["dropout_p"] = dropout
     reads_padding = type(module).__name__ in _READ_PADDING
     try:
         if narrowed:
-            options |= narrowing(visible, q, k, starts, position_bias, indices)
+            options |= narrowing(visible, q, k, starts, position_bias, indices, drops)
             if not (reads_padding or (sinks is None and _may_blind_padding(attention_mask, q))):
                 return attention(q, k, v, **options), None
             out, lse = attention(q, k, v, **options, return_lse=True)
@@ -66,7 +68,8 @@ def attend(
             return _ragged(q, k.flatten(0, 1), v.flatten(0, 1), queries, starts, **options), None
         if (spans := visible.spans) is None:
             return attention(q, k, v, **options), None
-        if _has_derivative(q, k, v, sinks):  # autograd is slow through views that overlap themselves, as _padded's may
+        # Autograd is slow through views that overlap themselves, as _padded's may.
+        if drops or _has_derivative(q, k, v, sinks):
             keys = spans.keys.add(spans.rows, alpha=k.shape[1])
             out = _ragged(q, k.flatten(0, 1), v.flatten(0, 1), spans.queries, keys, **options)
         else:
@@ -78,15 +81,10 @@ def attend(
         raise
 
 
-def _refuse_the_rest(attention_mask: object, dropout: float, others: dict[str, Any]) -> None:
+def _refuse_the_rest(attention_mask: object, others: dict[str, Any]) -> None:
     if not (attention_mask is None or isinstance(attention_mask, Visible) or _is_mask(attention_mask)):
         raise ValueError(
             f"fmhagen takes a layer's mask only as a 4D tensor of booleans or floats, which this is not: {OTHERWISE}"
-        )
-    if dropout:
-        raise ValueError(
-            f"fmhagen has no dropout, and this layer asks for {dropout}: "
-            f"set the config's attention dropout to 0, call model.eval(), or {OTHERWISE}"
         )
     if others.get("output_attentions"):
         raise ValueError('fmhagen never stores attention weights: use attn_implementation="eager" for them')

@@ -16,7 +16,13 @@ _SOFT = "fmhagen takes chosen keys only with a mask that shows or hides a key, a
 
 
 def narrowing(
-    visible: Visible, q: Tensor, k: Tensor, starts: Tensor | None, bias: Tensor | None, indices: Tensor | None
+    visible: Visible,
+    q: Tensor,
+    k: Tensor,
+    starts: Tensor | None,
+    bias: Tensor | None,
+    indices: Tensor | None,
+    drops: bool,
 ) -> dict[str, Any]:
     """`q` and `k` are (batch, seq, heads, dim). The keys may have been cut to those that a cache has written."""
     batch, seq_k = k.shape[:2]
@@ -40,7 +46,8 @@ def narrowing(
     if indices is not None:
         if indices.dim() != 3 or indices.shape[:2] != q.shape[:2] or indices.is_floating_point():
             raise ValueError(f"indices must be (batch, queries, chosen) integers: {OTHERWISE}")
-        if where is None and bias is None and _serves_indices(visible.tensor) and _gathering_pays(q, k, indices):
+        plain = where is None and bias is None and not drops
+        if plain and _serves_indices(visible.tensor) and _gathering_pays(q, k, indices):
             return options | {"indices": (_seen(indices, masks[0], seq_k) if masks else indices).int()}
         masks.append(_selected(indices, seq_k))
     if masks:
