@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -150,6 +151,11 @@ def test_a_cache_of_latents(device):
         ("llama", {"dtype": torch.float32}, "its cache would be in torch.float32"),
         ("bloom", {}, "it computes attention or a mask itself"),
         ("llama4_text", {"intermediate_size_mlp": 64}, "Transformers has no paged cache for its chunked_attention"),
+        ("diffllama", {}, "its layers do not each call attention once"),
+        ("roberta", {"is_decoder": True}, "it does not place tokens by position_ids"),
+        ("gemma2", {"use_bidirectional_attention": True}, "it is not causal"),
+        ("llama", {"sliding_window": 8}, "the mask of its layer 0 is not the causal band"),
+        ("stablelm", {}, "the model does not pass it the step's arguments"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_at_once(kind, changes, cause):
@@ -157,15 +163,11 @@ def test_a_model_that_cannot_run_is_refused_at_once(kind, changes, cause):
         generate(build(kind, **changes), [[1, 2]])
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "cause"),
-    [("is_causal", False, "it is not causal"), ("sliding_window", 8, "its sliding_window is 8, and the cache's is 32")],
-)
-def test_a_layer_that_cannot_run_fails_its_requests(name, value, cause, loads):
+def test_a_layer_that_does_not_fit_the_cache_fails_its_requests(loads):
     model = copy.deepcopy(models("gpt_oss", CPU)[0])
-    setattr(model.model.layers[0].self_attn, name, value)
+    model.model.layers[0].self_attn.sliding_window = 8
     (result,) = generate(model, [[1, 2]])
-    assert f"fmhagen cannot run GptOssAttention in continuous batching, as {cause}" in result.error
+    assert re.search("fmhagen cannot run GptOssAttention .* sliding_window is 8, and the cache's is 32", result.error)
 
 
 @torch.no_grad()

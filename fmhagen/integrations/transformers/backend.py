@@ -38,7 +38,7 @@ def attend(
     _refuse_the_rest(attention_mask, others)
     sinks = None if s_aux is None else s_aux.float()
     if batching.is_step(attention_mask, others):
-        given = others | {"position_bias": position_bias, "indices": indices}
+        given = others | {"attention_mask": attention_mask, "position_bias": position_bias, "indices": indices}
         return batching.attend(module, query, key, value, given, scale=scaling, softcap=softcap, sinks=sinks), None
     if isinstance(attention_mask, Tensor):
         visible = Visible(FULL, tensor=attention_mask)

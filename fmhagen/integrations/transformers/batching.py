@@ -4,19 +4,15 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import cache, continuous_api, initialization, input_outputs
 
 from fmhagen.api.functional import attention
-from fmhagen.integrations.transformers.models import computes_with_mask, has_own_attention
+from fmhagen.integrations.transformers.admission import NO_MASK, PAGES, Trial, admit, refuse
 from fmhagen.integrations.transformers.pages import Pages, Request
-
-_PAGES = "fmhagen_pages"  # an attribute of a cache, and an argument of the model. None where the cache holds latents
-_NO_MASK = (1, 1, 0, 0)  # Transformers makes no mask if it is given one of four dimensions
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 @functools.cache
@@ -43,25 +39,13 @@ def _is_ours(config: Any) -> bool:
 
 def _keep_backend(switch: Callable[..., None], manager: Any, model: Any, *given: Any, **named: Any) -> None:
     ours, kept = _is_ours(model.config), getattr(manager, "batch_processor", None)
-    if kept is not None and ours != hasattr(kept.cache, _PAGES):
-        _refuse(
-            model,
-            "attn_implementation has changed since its persistent manager was made",
-            "call destroy_cached_continuous_batching_manager()",
-        )
+    if kept is not None and ours != hasattr(kept.cache, PAGES):
+        cause = "attn_implementation has changed since its persistent manager was made"
+        refuse(model, cause, "call destroy_cached_continuous_batching_manager()")
     if not ours:
-        return switch(manager, model, *given, **named)
-    config = model.config.get_text_config()
-    if model.dtype not in (torch.bfloat16, torch.float16):
-        _refuse(model, f"its cache would be in {model.dtype}", "load the model in bfloat16 or float16")
-    if has_own_attention(type(model)) or computes_with_mask(config):
-        _refuse(model, "it computes attention or a mask itself")
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        _refuse(model, f"Transformers has no paged cache for its {min(kinds)} layers")
-
-
-def _refuse(model: object, cause: str, remedy: str = "use generate") -> NoReturn:
-    raise ValueError(f"fmhagen cannot run {type(model).__name__} in continuous batching, as {cause}: {remedy}")
+        switch(manager, model, *given, **named)
+    elif kept is None:
+        admit(model)
 
 
 def _resolve_config(resolve: Callable[..., Any], config: Any, cb_config: Any, *given: Any, **named: Any) -> Any:
@@ -85,11 +69,11 @@ def _make_pages(make: Callable[..., None], processor: Any, *given: Any, **named:
         steps, allocators = processor.inputs_and_outputs, getattr(processor.cache, "cache_allocators", {})
         latents = any(hasattr(each, "kv_lora_rank") for each in allocators.values())
         most = processor.cb_config.max_requests_per_batch
-        setattr(processor.cache, _PAGES, None if latents else Pages(processor.cache, most, steps.compute_stream))
+        setattr(processor.cache, PAGES, None if latents else Pages(processor.cache, most, steps.compute_stream))
 
 
 def _prepare_step(prepare: Callable[..., None], steps: Any, *given: Any, **named: Any) -> None:
-    if (pages := getattr(steps.cache, _PAGES, None)) is None:
+    if (pages := getattr(steps.cache, PAGES, None)) is None:
         return prepare(steps, *given, **named)
     prepare(**inspect.signature(prepare).bind(steps, *given, **named).arguments | {"max_kv_read": 0})
     requests = ((each.state, each.query_length) for each in steps.requests_in_batch)
@@ -98,9 +82,9 @@ def _prepare_step(prepare: Callable[..., None], steps: Any, *given: Any, **named
 
 def _model_arguments(arguments_of: Callable[..., Any], steps: Any, *given: Any, **named: Any) -> Any:
     arguments = arguments_of(steps, *given, **named)
-    if hasattr(steps.cache, _PAGES):
-        pages = getattr(steps.cache, _PAGES)
-        arguments |= {_PAGES: pages, "attention_mask": torch.empty(_NO_MASK, device=steps.device)}
+    if hasattr(steps.cache, PAGES):
+        pages = getattr(steps.cache, PAGES)
+        arguments |= {PAGES: pages, "attention_mask": torch.empty(NO_MASK, device=steps.device)}
         if pages is not None:
             del arguments["cache"]  # from 5.24 on, a layer would copy its keys out of it
     return arguments
@@ -108,34 +92,36 @@ def _model_arguments(arguments_of: Callable[..., Any], steps: Any, *given: Any, 
 
 def _graph_key(key_of: Callable[..., Any], steps: Any) -> Any:
     """No length of a sequence is part of a graph. From 5.27 on, a step of decodes may have its own compiled code."""
-    if (pages := getattr(steps.cache, _PAGES, None)) is None:
+    if (pages := getattr(steps.cache, PAGES, None)) is None:
         return key_of(steps)
     return (steps.num_q_tokens, getattr(steps, "max_length_q", 0) == 1, *pages.graph_key)
 
 
 def is_step(mask: object, others: dict[str, Any]) -> bool:
-    return "write_index" in others or (isinstance(mask, Tensor) and mask.shape == _NO_MASK)
+    return PAGES in others or "write_index" in others or (isinstance(mask, Tensor) and mask.shape == NO_MASK)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, others: dict[str, Any], **options: Any) -> Tensor:
-    if _PAGES not in others:
-        _refuse(module, "the model does not pass it the step's arguments")
+    if PAGES not in others:
+        refuse(module, "the model does not pass it the step's arguments")
     for name in ("position_bias", "indices"):
         if others[name] is not None:
-            _refuse(module, f"it has {name}")
+            refuse(module, f"it has {name}")
     if not getattr(module, "is_causal", True):
-        _refuse(module, "it is not causal")
+        refuse(module, "it is not causal")
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    pages, starts, window = others[_PAGES], others["cu_seq_lens_q"], others.get("sliding_window")
+    pages, index, window = others[PAGES], getattr(module, "layer_idx", None), others.get("sliding_window")
     try:
-        if pages is None:  # the layer has expanded its keys and values from the cache's latents
-            options |= {"cu_seqlens_q": starts, "cu_seqlens_k": others["cu_seq_lens_k"], "window": window}
-            out: Tensor = attention(q, k, v, causal=True, **options)
+        if isinstance(pages, Trial):
+            out = pages.attend(index, q, k, v, others["attention_mask"])
+        elif pages is None:  # the layer has expanded its keys and values from the cache's latents
+            ragged = {"cu_seqlens_q": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
+            out = attention(q, k, v, causal=True, window=window, **ragged, **options)
         else:
-            layer = pages.layer_for(getattr(module, "layer_idx", None), k, v, window)
-            out = pages.attend(layer, q, k, v, starts, others["write_index"], **options)
+            layer = pages.layer_for(index, k, v, window)
+            out = pages.attend(layer, q, k, v, others["cu_seq_lens_q"], others["write_index"], **options)
     except ValueError as error:
-        _refuse(module, str(error))
+        refuse(module, str(error))
     return out[None]
 
 

@@ -104,10 +104,9 @@ class Pages:
         source = torch.from_numpy(values)
         target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
-    def layer_for(self, index: int | None, k: Tensor, v: Tensor, window: int | None) -> _Layer:
+    def layer_for(self, index: int, k: Tensor, v: Tensor, window: int | None) -> _Layer:
         """Transformers lays the cache out from the model's config, which a layer may not follow."""
-        if index is None or (layer := self.layers.get(index)) is None:
-            raise ValueError(f"the cache has no place for its layer_idx, {index}")
+        layer = self.layers[index]
         if not k.shape[1:] == v.shape[1:] == layer.k.shape[2:]:
             shapes = (tuple(each.shape[-2:]) for each in (k, v, layer.k))
             raise ValueError("its keys and values have the heads and dims {} and {}, and the cache {}".format(*shapes))
