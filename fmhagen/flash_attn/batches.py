@@ -1,15 +1,16 @@
 """Dense and ragged batches, which are differentiable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fmhagen.api.functional import attend
 from fmhagen.flash_attn import translate
 from fmhagen.flash_attn.probabilities import probabilities
 from fmhagen.flash_attn.translate import ALIBI, NO_WINDOW, SLOPES
-from fmhagen.runtime.call import dropout
+from fmhagen.runtime.call import autograd, dropout
 from fmhagen.runtime.call.checks import check_dense
 
 
@@ -96,7 +97,26 @@ def flash_attn_varlen_func(
         check_dense("cu_seqlens_k", cu_seqlens_k)
         given |= {"seqlens_k": cu_seqlens_k.diff(), "page_table": block_table}
     options = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
+    if block_table is None or not autograd.needing_gradient(given):
+        return _attend(given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
+    with torch.no_grad():
+        result = _attend(given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
+    return (_from_pages(result[0], q, k, v), *result[1:]) if return_attn_probs else _from_pages(result, q, k, v)
+
+
+class _FromPages(torch.autograd.Function):
+    """flash_attn lets a paged call's inputs require grad, so only asking for their gradient is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        raise RuntimeError("flash_attn_varlen_func has no gradient with block_table")
+
+
+_from_pages: Callable[..., Tensor] = _FromPages.apply
 
 
 def flash_attn_varlen_kvpacked_func(

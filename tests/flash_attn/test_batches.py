@@ -126,6 +126,10 @@ def test_ragged_batch_on_pages(device):
     out = flash_attn.flash_attn_varlen_func(q, k, v, *lengths, causal=True, block_table=table)
     first = plain.attention(q[:9], *(each[[3, 1]].flatten(0, 1)[:300] for each in (k, v)), causal=True)[0]
     assert_near([out], [torch.cat([first, plain.attention(q[9:], k[0, :20], v[0, :20], causal=True)[0]])])
+    tracked = flash_attn.flash_attn_varlen_func(q.requires_grad_(), k, v, *lengths, causal=True, block_table=table)
+    assert torch.equal(tracked, out)
+    with pytest.raises(RuntimeError, match="no gradient with block_table"):
+        tracked.sum().backward()
 
 
 def test_compiles_as_one_graph(device):
