@@ -1,0 +1,57 @@
+"""The verifier must pass right kernels with dropout, a pooled cache or appended keys, and catch wrong ones."""
+
+import pytest
+
+from fmhagen.loading.sources import module_of
+from fmhagen.verify import verify
+from tests.support.fake_masks import MaskedAttention
+from tests.verify.quick import finds
+
+DROPS = "softmax: {dropout: true}\nbatch: varlen"
+POOLED = "cache: pooled"
+APPENDS = "cache: pooled\nmask: {right: 0}\nappend: {rotary: halves}"
+
+
+@pytest.fixture
+def kernel_of(tmp_path):
+    def kernel(lines, kind=MaskedAttention):
+        (spec := tmp_path / "called.yaml").write_text(f"arch: sm_90a\ndtype: bf16\nhead_dim: 32\n{lines}\n")
+        return kind(**module_of(spec).interface.model_dump()).kernel()
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("lines", "case"), [(DROPS, "any_probability"), (POOLED, "wrong_places"), (APPENDS, "appended")]
+)
+def test_a_right_kernel_passes(lines, case, kernel_of):
+    (outcome,) = verify(kernel_of(lines), [case])
+    assert outcome.checks and not outcome.misses
+
+
+class NotScaledUp(MaskedAttention):
+    def kept(self, weights):
+        return super().kept(weights) > 0
+
+
+class RotatesOneFurther(MaskedAttention):
+    def rotate(self, tensor, positions):
+        return super().rotate(tensor, positions + 1)
+
+
+class SlotsWrapRound(MaskedAttention):
+    def run(self, given, scale):
+        given["cache_slots"] = given["cache_slots"] % len(given["k"])
+        super().run(given, scale)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lines", "case", "words"),
+    [
+        (NotScaledUp, DROPS, "any_probability", "relative error"),
+        (RotatesOneFurther, APPENDS, "appended", "k does not hold"),
+        (SlotsWrapRound, POOLED, "wrong_places", "wrong slots"),
+    ],
+)
+def test_a_wrong_kernel_is_caught(kind, lines, case, words, kernel_of):
+    assert finds(words, case, kernel_of(lines, kind))
