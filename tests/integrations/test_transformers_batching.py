@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fmhagen
-from fmhagen.integrations.transformers import pages
+from fmhagen.integrations.transformers import batching, pages
 from tests.integrations.test_transformers import SMALL, models, transformers
 from tests.support import fakes
 
@@ -40,8 +40,8 @@ def generate(model, prompts, page=16, copies=1, persistent=False, **changes):
     options |= {"return_logprobs": True} | ({} if model.device.type == "cuda" else {"use_cuda_graph": False})
     sampling = {"do_sample": True, "num_return_sequences": copies} if copies > 1 else {"do_sample": False}
     config = transformers.GenerationConfig(max_new_tokens=STEPS, eos_token_id=-1, **sampling)
-    batching = transformers.ContinuousBatchingConfig(**options | changes)
-    results = model.generate_batch(prompts, config, batching, persistent_manager=persistent, progress_bar=False)
+    settings = transformers.ContinuousBatchingConfig(**options | changes)
+    results = model.generate_batch(prompts, config, settings, persistent_manager=persistent, progress_bar=False)
     return list(results.values())
 
 
@@ -84,10 +84,23 @@ def test_chunked_prefills_and_decodes(kind, page, device):
 def test_cuda_graphs_and_asynchronous_steps(kind, graphs, overlap, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    ours, *others = models(kind, torch.device("cuda"))
+    ours, *others = copy.deepcopy(models(kind, torch.device("cuda")))
+    if kind == "gpt_oss":
+        ours.set_experts_implementation("grouped_mm")
     options = {"use_cuda_graph": graphs, "use_async_batching": overlap, "max_requests_per_batch": 4}
     assert_as_eager(generate(ours, prompts_of(LENGTHS * 2), **options), 2 * len(LENGTHS), *others)
     assert bool(replays) == (graphs is not False)
+
+
+@pytest.mark.parametrize(("experts", "graphs"), [("eager", False), ("batched_mm", True)])
+def test_cuda_graphs_are_the_default_unless_experts_are_eager(experts, graphs, monkeypatch):
+    def decide(cb_config, is_attn_mask_needed, cuda_graph_requested):
+        cb_config.use_cuda_graph = (not is_attn_mask_needed,) * 2
+
+    model = copy.deepcopy(models("gpt_oss", CPU)[0])
+    model.set_experts_implementation(experts)
+    monkeypatch.setattr(batching.initialization, "decide_use_cuda_graphs", decide)
+    assert model.init_continuous_batching().continuous_batching_config.cuda_graph_booleans == (graphs, graphs)
 
 
 def test_padded_steps(device, monkeypatch):
@@ -95,7 +108,7 @@ def test_padded_steps(device, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     ours, *others = models("gpt_oss", device)
     options = {"varlen_compile_config": transformers.CompileConfig(mode="default"), "q_padding_interval_size": 16}
-    assert_as_eager(generate(ours, prompts_of(LENGTHS), **options), len(LENGTHS), *others)
+    assert_as_eager(generate(ours, prompts_of(LENGTHS), **options, use_cuda_graph=False), len(LENGTHS), *others)
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ KEY_STEP = 0x5F356495
 
 
 def scrambled(word: Uint32) -> Uint32:
-    """The hash known as lowbias32."""
-    word = (word ^ (word >> 16)) * 0x7FEB352D
+    """The hash known as lowbias32. The DSL shifts what comes from a `divmod` with its sign, even as a Uint32."""
+    word = (word ^ ((word >> 16) & 0xFFFF)) * 0x7FEB352D
     word = (word ^ (word >> 15)) * Uint32(0x846CA68B)
     return word ^ (word >> 16)
 
@@ -36,18 +36,18 @@ def word_power(base: int, exponent: Int32, bits: Sequence[int] = range(4)) -> Ui
 
 
 def draw_along(lines: Sequence[Uint32], seed: Uint32, step: int, first: Int32, count: int) -> list[Uint32]:
-    """For `count` positions from `first`, which is a multiple of 16. A whole warp calls it.
+    """For `count` positions from `first`, which is a multiple of 16.
 
     One line is a thread's own. Two are its rows of a wgmma accumulator, and the draws come in that order.
     """
-    blocks, draws = block_word(seed, (first >> 4) + cute.arch.lane_idx()), []
+    draws = []
     if len(lines) == 1:
         places = [(0, column) for column in range(16)]
     else:
         places = [(r, pair + i) for pair in (0, 8) for r in (0, 1) for i in (0, 1)]
         lines = [line * word_power(step, 2 * cute.arch.lane_idx(), bits=(1, 2)) for line in lines]
     for block in range(count // 16):
-        word = Uint32(cute.arch.shuffle_sync(blocks, block))
+        word = block_word(seed, (first >> 4) + block)
         corners = [line * word for line in lines]
         draws += [corners[r] * Uint32(pow(step, column, 2**32)) for r, column in places]
     return draws

@@ -14,6 +14,8 @@ from fmhagen.api.functional import attention
 from fmhagen.integrations.transformers.admission import NO_MASK, PAGES, Trial, admit, refuse
 from fmhagen.integrations.transformers.pages import Pages, Request
 
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
 
 @functools.cache
 def join_batching() -> None:
@@ -55,12 +57,18 @@ def _resolve_config(resolve: Callable[..., Any], config: Any, cb_config: Any, *g
     asked = copy.copy(cb_config)
     asked.max_blocks_per_request = 0  # the width of FlashAttention's table. Ours grows
     resolved = resolve(config, asked, *given, **named)
-    if asked.use_cuda_graph is None and not any(resolved.cuda_graph_booleans):
+    if asked.use_cuda_graph is None and not any(resolved.cuda_graph_booleans) and not _reads_routing(config):
         resolved.use_cuda_graph = None
         initialization.decide_use_cuda_graphs(resolved, is_attn_mask_needed=False, cuda_graph_requested=False)
     resolved.use_async_batching = asked.use_async_batching
     initialization.decide_use_async_batching(resolved, is_attn_mask_needed=False)
     return resolved
+
+
+def _reads_routing(config: Any) -> bool:
+    """Eager experts ask the GPU which tokens they got, which no CUDA graph can hold."""
+    config = config.get_text_config()
+    return config._experts_implementation == "eager" and any(getattr(config, name, None) for name in _EXPERT_COUNTS)
 
 
 def _make_pages(make: Callable[..., None], processor: Any, *given: Any, **named: Any) -> None:
