@@ -92,6 +92,20 @@ def test_cuda_graphs_and_asynchronous_steps(kind, graphs, overlap, monkeypatch):
     assert bool(replays) == (graphs is not False)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_first_steps_wait_for_their_inputs_to_be_cleared(monkeypatch):
+    steps = batching.input_outputs.ContinuousBatchingIOs
+
+    def reset_late(step, reset=steps.reset):
+        torch.cuda._sleep(2_000_000)
+        reset(step)
+
+    monkeypatch.setattr(steps, "reset", reset_late)
+    ours, *others = models("llama", torch.device("cuda"))
+    assert_as_eager(generate(ours, prompts_of(LENGTHS)), len(LENGTHS), *others)
+
+
 @pytest.mark.parametrize(("experts", "graphs"), [("eager", False), ("batched_mm", True)])
 def test_cuda_graphs_are_the_default_unless_experts_are_eager(experts, graphs, monkeypatch):
     def decide(cb_config, is_attn_mask_needed, cuda_graph_requested):

@@ -63,6 +63,10 @@ class Dropout(NamedTuple):
         kept = Float32(Int32((1 << LEVEL_BITS) - self.level)) * 2.0**-LEVEL_BITS
         return Float32(cutlass.select_(kept > 0.0, cute.arch.rcp_approx(kept), 0.0))
 
+    def partial_factor(self, row_sum: Float32) -> Float32:
+        """For an O that is not divided by its sum. A weight that was NaN and is dropped must still show in it."""
+        return self.factor() + 0.0 * row_sum
+
     def head_seed(self, batch: Int32, head: Int32) -> Uint32:
         return scrambled(scrambled(self.query_seed + Uint32(batch)) + Uint32(head))
 

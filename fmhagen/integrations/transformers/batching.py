@@ -23,6 +23,7 @@ def join_batching() -> None:
     _wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_backend)
     _wrap(continuous_api, "resolve_continuous_batching_config", _resolve_config)
     _wrap(continuous_api.ContinuousBatchProcessor, "__init__", _make_pages)
+    _wrap(continuous_api.ContinuousBatchProcessor, "reset", _reset)
     _wrap(steps, "prepare_batch_tensors", _prepare_step)
     _wrap(steps, "get_model_kwargs", _model_arguments)
     _wrap(steps, "_get_graph_key", _graph_key)
@@ -78,6 +79,19 @@ def _make_pages(make: Callable[..., None], processor: Any, *given: Any, **named:
         latents = any(hasattr(each, "kv_lora_rank") for each in allocators.values())
         most = processor.cb_config.max_requests_per_batch
         setattr(processor.cache, PAGES, None if latents else Pages(processor.cache, most, steps.compute_stream))
+        _settle(processor)
+
+
+def _reset(reset: Callable[..., None], processor: Any) -> None:
+    reset(processor)
+    if hasattr(processor.cache, PAGES):
+        _settle(processor)
+
+
+def _settle(processor: Any) -> None:
+    """5.17 clears a step's inputs on the default stream. On a busy GPU that would end after the first are uploaded."""
+    if (device := torch.device(processor.model_device)).type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _prepare_step(prepare: Callable[..., None], steps: Any, *given: Any, **named: Any) -> None:
