@@ -75,9 +75,11 @@ def call_rows(device: str) -> Iterator[Row]:
     yield row("Ragged, 16 x 2,048", own, theirs)
 
     q, k, v, lengths = q[:, :1].repeat(4, 1, 1, 1), k.repeat(4, 1, 1, 1), v.repeat(4, 1, 1, 1), starts[2].repeat(32)
-    own = functools.partial(fmhagen.attention, q, k, v, seqlens_k=lengths, causal=True)
-    theirs = functools.partial(flash_attn.flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, causal=True)
-    yield row("Decode, 32 x 4,096", own, theirs)
+    for batch, seq in ((1, 128), (32, 4096)):
+        step, used = (q[:batch], k[:batch], v[:batch]), lengths[:batch].clamp(max=seq)
+        own = functools.partial(fmhagen.attention, *step, seqlens_k=used, causal=True)
+        theirs = functools.partial(flash_attn.flash_attn_with_kvcache, *step, cache_seqlens=used, causal=True)
+        yield row(f"Decode, {batch} x {seq:,}", own, theirs)
 
 
 def append_rows(device: str) -> Iterator[Row]:

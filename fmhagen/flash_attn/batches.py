@@ -31,8 +31,10 @@ def flash_attn_func(
 
     With `return_attn_probs` the result is (out, lse, weights), where the dropped weights are negative.
     """
-    options = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend({"q": q, "k": k, "v": v}, dropout_p, softmax_scale, *options)
+    given = {"q": q, "k": k, "v": v}
+    return _attend(
+        given, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
 
 
 def flash_attn_kvpacked_func(
@@ -180,7 +182,8 @@ def _attend(
     with_weights: bool,
     longest: tuple[int, int] | None = None,
 ) -> Any:
-    band, cap, score = translate.band_from(causal, window_size), translate.cap_from(softcap), None
+    left, right = band = translate.band_from(causal, window_size)
+    cap, score = translate.cap_from(softcap) if softcap else None, None
     if dropout_p or alibi_slopes is not None:
         for key, tensor in given.items():
             check_dense(key, tensor)
@@ -188,7 +191,7 @@ def _attend(
             given[SLOPES], score = translate.slopes_from(alibi_slopes, given), ALIBI
         if dropout_p:
             given[dropout.KEY] = dropout.draw(dropout_p, given["q"].device)
-    options = (*band, "bottom_right", cap, score, None, None, bool(with_weights), True if deterministic else None)
+    options = (left, right, "bottom_right", cap, score, None, None, bool(with_weights), True if deterministic else None)
     try:
         if columns := translate.odd_head_dim(given["q"]):
             result = attend(translate.padded(given), options, columns**-0.5 if scale is None else scale)

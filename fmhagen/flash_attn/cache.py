@@ -83,21 +83,22 @@ def _add_places(
     given: dict[str, Tensor], lengths: Any, slots: Tensor | None, starts: Tensor | None, table: Tensor | None
 ) -> None:
     """Where each sequence's keys are."""
-    batch, device, is_pooled = given["q"].shape[0], given["q"].device, slots is not None or starts is not None
+    q, is_pooled = given["q"], slots is not None or starts is not None
+    batch = q.shape[0]
     if table is not None:
         if is_pooled:
             raise ValueError("block_table cannot be used with cache_batch_idx or cache_leftpad")
         check_dense("block_table", table)
         given["page_table"] = table
     elif is_pooled:
-        given["cache_slots"] = torch.arange(batch, dtype=torch.int32, device=device) if slots is None else slots
-        given["cache_starts"] = torch.zeros(batch, dtype=torch.int32, device=device) if starts is None else starts
+        given["cache_slots"] = torch.arange(batch, dtype=torch.int32, device=q.device) if slots is None else slots
+        given["cache_starts"] = torch.zeros(batch, dtype=torch.int32, device=q.device) if starts is None else starts
     elif given["k"].shape[0] > batch:
         given["k"], given["v"] = given["k"][:batch], given["v"][:batch]
     if lengths is None and (is_pooled or table is not None):
         lengths = _capacity(given)
     if isinstance(lengths, int):
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=device)
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
     if lengths is not None:
         given["seqlens_k"] = lengths
 

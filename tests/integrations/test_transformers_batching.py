@@ -117,6 +117,12 @@ def test_cuda_graphs_are_the_default_unless_experts_are_eager(experts, graphs, m
     assert model.init_continuous_batching().continuous_batching_config.cuda_graph_booleans == (graphs, graphs)
 
 
+def test_a_number_of_blocks_alone_leaves_steps_their_usual_size():
+    settings = transformers.ContinuousBatchingConfig(num_blocks=64)
+    manager = copy.deepcopy(models("llama", CPU)[0]).init_continuous_batching(continuous_batching_config=settings)
+    assert manager.continuous_batching_config.max_batch_tokens == 8192
+
+
 def test_padded_steps(device, monkeypatch):
     """Transformers pads a compiled step as it does a CUDA graph's."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -14,6 +14,8 @@ from fmhagen.api.functional import attention
 from fmhagen.integrations.transformers.admission import NO_MASK, PAGES, Trial, admit, refuse
 from fmhagen.integrations.transformers.pages import Pages, Request
 
+# Transformers' default. Given only num_blocks, 5.17 fills the GPU with a million, and loops over them in every step.
+_STEP_TOKENS = 8192
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -57,6 +59,8 @@ def _resolve_config(resolve: Callable[..., Any], config: Any, cb_config: Any, *g
         return resolve(config, cb_config, *given, **named)
     asked = copy.copy(cb_config)
     asked.max_blocks_per_request = 0  # the width of FlashAttention's table. Ours grows
+    if asked.num_blocks is not None and asked.max_batch_tokens is None:
+        asked.max_batch_tokens = _STEP_TOKENS
     resolved = resolve(config, asked, *given, **named)
     if asked.use_cuda_graph is None and not any(resolved.cuda_graph_booleans) and not _reads_routing(config):
         resolved.use_cuda_graph = None
