@@ -24,7 +24,7 @@ _OPERANDS = ("q", "k", "v", "k_new", "v_new")
 
 
 def band_from(causal: bool, window_size: Sequence[int]) -> Band:
-    if window_size is NO_WINDOW or (type(window_size) is tuple and window_size == NO_WINDOW):
+    if type(window_size) is tuple and window_size == NO_WINDOW:
         return (None, 0) if causal else (None, None)
     try:
         left, right = (operator.index(side) for side in window_size)
