@@ -16,6 +16,7 @@ from tests.verify.rounding_backward import RoundingBackward
 DOCUMENTS = "mask: {right: 0, where: 'doc[q_pos] == doc[k_pos]', labels: [doc]}\nbatch: varlen"
 BIAS = "mask: {tensor: fp32}\ndtype: fp16\ncache: padded\nsoftmax: {sink: true}\nbackward: {bias: true}"
 CHOSEN = "mask: {indices: true, right: 0}\noperands: {v: k}\nsoftmax: {sink: true}"
+DROPS = "softmax: {dropout: true}\nbatch: varlen"
 PAGED = "mask: {tensor: bool, where: 'k_pos < a[q_pos] or head % 2 == 1', labels: [a]}\ncache: paged\ndecode: true"
 
 # The cases that each right kernel runs: all that are about masks, and those others that treat masks apart.
@@ -29,6 +30,8 @@ RIGHT = {
     ("mask: {indices: true}\nsoftmax: {normalize: false}", "forward"): {"chosen_counts", "split_keys", "scale_extreme"},
     (CHOSEN, "backward"): {"chosen_counts", "wrong_indices", "repeated_indices", "mask_views", "mask_fenced"},
     ("mask: {indices: true}", "backward"): {"repeatability", "scale_extreme", "one_key"},
+    (DROPS, "forward"): {"any_probability"},
+    (DROPS, "backward"): {"any_probability"},
 }
 
 
@@ -104,7 +107,7 @@ class Forward(Tiled, TorchAttention):
         row_max = pad(logits, (0, 1), value=-math.inf).amax(3)
         weights, top = (logits - row_max.nan_to_num(neginf=0).unsqueeze(3)).exp(), torch.maximum(row_max, sinks)
         shrink, sink_weight = ((logit - top.nan_to_num(neginf=0)).exp() for logit in (row_max, sinks))
-        out = (weights.to(q.dtype).float() * counts) @ self.loaded(v, hidden) * shrink.unsqueeze(3)
+        out = (weights.to(q.dtype).float() * counts * self.kept(weights)) @ self.loaded(v, hidden) * shrink.unsqueeze(3)
         self.store(results, out, top, (weights * counts).sum(3) * shrink + sink_weight)
 
 

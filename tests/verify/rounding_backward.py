@@ -57,13 +57,14 @@ class RoundingBackward(TorchBackward):
         k, v = self.loaded(k, hidden), self.loaded(v, hidden)
         logits, slope, by_parameter = self.logits(q @ k.mT * scale)
         weights = self.weights(logits.masked_fill(hidden, -math.inf), lse)
-        d_logits = weights * (d_out @ v.mT - delta)
+        d_logits = weights * (d_out @ v.mT * self.kept(weights) - delta)
         for name, derivative in by_parameter.items():
             sums[f"d_{name}"] += (d_logits * derivative).sum((0, 2, 3))
         if "d_sinks" in sums:
             sums["d_sinks"] -= (self.weights(self.sinks().view(-1, 1, 1), lse) * delta).sum((0, 2, 3))
         d_scores = self.rounded(d_logits * slope)
-        return self.scaled(d_scores @ k), self.scaled(d_scores.mT @ q), self.rounded(weights).mT @ d_out
+        d_v = self.rounded(weights * self.kept(weights)).mT @ d_out
+        return self.scaled(d_scores @ k), self.scaled(d_scores.mT @ q), d_v
 
     def logits(self, scores):
         """And their derivatives: by the scores, and by each parameter."""

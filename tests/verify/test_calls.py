@@ -5,11 +5,12 @@ import pytest
 from fmhagen.loading.sources import module_of
 from fmhagen.verify import verify
 from tests.support.fake_masks import MaskedAttention
+from tests.verify.masked_kernels import DROPS
 from tests.verify.quick import finds
 
-DROPS = "softmax: {dropout: true}\nbatch: varlen"
 POOLED = "cache: pooled"
 APPENDS = "cache: pooled\nmask: {right: 0}\nappend: {rotary: halves}"
+RIGHT = {"wrong_places": POOLED, "appended": APPENDS}
 
 
 @pytest.fixture
@@ -21,9 +22,7 @@ def kernel_of(tmp_path):
     return kernel
 
 
-@pytest.mark.parametrize(
-    ("lines", "case"), [(DROPS, "any_probability"), (POOLED, "wrong_places"), (APPENDS, "appended")]
-)
+@pytest.mark.parametrize(("case", "lines"), RIGHT.items())
 def test_a_right_kernel_passes(lines, case, kernel_of):
     (outcome,) = verify(kernel_of(lines), [case])
     assert outcome.checks and not outcome.misses

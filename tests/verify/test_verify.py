@@ -29,7 +29,7 @@ from tests.support.fakes import (
     interface,
     taking,
 )
-from tests.verify import masked_kernels, weighed_kernels
+from tests.verify import masked_kernels, test_calls, weighed_kernels
 from tests.verify.quick import finds
 
 WINDOW = Mask(left=1, right=0, align="top_left")
@@ -74,7 +74,7 @@ def test_a_one_hot_v_may_be_wider_than_k():
 
 def test_every_case_is_passed_by_some_right_attention():
     others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward")
-    assert {case for name in RIGHT for case in cases_of(name)} | others == set(CASES)
+    assert {case for name in RIGHT for case in cases_of(name)} | others | set(test_calls.RIGHT) == set(CASES)
 
 
 class SlightlyScaled(TorchAttention):
@@ -332,7 +332,7 @@ def test_a_missing_check_is_a_miss(monkeypatch):
             with contextlib.suppress(AssertionError):  # the model's own refusal of what TMA cannot address
                 super().launch(*arguments)
 
-    monkeypatch.setattr(tensors, "writable_layout", tensors.layout_of)
+    monkeypatch.setattr(tensors, "writable_layout", lambda name, out, argument: tensors.layout_of(out, argument))
     assert "was accepted" in run_case(TakesAnyOut().kernel(), "unaddressable_views").misses[0]
 
 

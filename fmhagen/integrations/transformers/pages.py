@@ -127,12 +127,12 @@ class Pages:
             lengths = self.lengths[0 if window is None else 2, :batch]
             out: Tensor = attention(q, layer.k, layer.v, causal=True, seqlens_k=lengths, **step)
             return out
-        ring = {"where": "q_pos < viewers[k_pos]", "labels": {"viewers": self.viewers[:batch]}, "align": "top_left"}
+        step |= {"where": "q_pos < viewers[k_pos]", "labels": {"viewers": self.viewers[:batch]}, "align": "top_left"}
         step |= {"seqlens_k": self.lengths[3, :batch], "sinks": None}
-        old = attention(q, layer.k, layer.v, **ring, **step, return_lse=True)
+        old = attention(q, layer.k, layer.v, **step, return_lse=True)
         _store(layer, slots[layer.group], k, v)
-        own = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "causal": True, "window": window}
-        return _merged(*old, *attention(q, k, v, **own, **options, return_lse=True))
+        options |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "causal": True, "window": window}
+        return _merged(*old, *attention(q, k, v, **options, return_lse=True))
 
 
 def _store(layer: _Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
