@@ -1,16 +1,20 @@
 """A serving step on a cache, which it may first write."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmhagen.api.derive import Options
 from fmhagen.api.functional import attend
+from fmhagen.api.kernels import CALLS, prepare
 from fmhagen.flash_attn import translate
 from fmhagen.flash_attn.translate import ALIBI, NO_WINDOW, SLOPES
-from fmhagen.runtime.call import autograd
+from fmhagen.runtime.call import autograd, route
 from fmhagen.runtime.call.checks import check_dense
+from fmhagen.runtime.call.memo import Prepared
 from fmhagen.runtime.call.tensors import Tensors
 
 _NAMES = {
@@ -50,6 +54,19 @@ def flash_attn_with_kvcache(
     `k` and `v` are first written into the cache, from row `cache_seqlens` on. With `rotary_cos` and `rotary_sin`, `k`
     is rotated by those rows' angles. So is `q` under a causal mask or a window, and otherwise all by the first row's.
     """
+    band, cap = translate.band_from(causal, window_size), translate.cap_from(softcap) if softcap else None
+    only_reads = k is None and v is None and rotary_cos is None and rotary_sin is None and alibi_slopes is None
+    if only_reads and cache_batch_idx is None and cache_leftpad is None and route.is_quiet():
+        step: Any = {"q": q, "k": k_cache, "v": v_cache, "seqlens_k": cache_seqlens}
+        if block_table is not None:
+            step["page_table"] = block_table
+        kind = (*band, "bottom_right", cap, None, None, num_splits or None, bool(return_softmax_lse))
+        if type(cache_seqlens) is Tensor and (call := CALLS.if_plain(_as_it_is, step, kind)):
+            try:
+                return call(step, softmax_scale)
+            except (TypeError, ValueError) as error:
+                raise translate.reworded(error, _NAMES) from None
+
     given, rotary, score = {"q": q, "k": k_cache, "v": v_cache}, None, None
     for key, tensor in given.items():
         if not isinstance(tensor, Tensor) or tensor.dim() != 4:
@@ -68,7 +85,6 @@ def flash_attn_with_kvcache(
     if autograd.needing_gradient(given):
         given = {key: tensor.detach() if isinstance(tensor, Tensor) else tensor for key, tensor in given.items()}
 
-    band, cap = translate.band_from(causal, window_size), translate.cap_from(softcap)
     options: tuple[Any, ...] = (*band, "bottom_right", cap, score, None, num_splits or None, bool(return_softmax_lse))
     options += (None, None, False, False, rotary) if rotary else ()
     try:
@@ -77,6 +93,14 @@ def flash_attn_with_kvcache(
         return attend(given, options, softmax_scale)
     except (TypeError, ValueError) as error:
         raise translate.reworded(error, _NAMES) from None
+
+
+def _as_it_is(given: Tensors, options: tuple[Any, ...]) -> Prepared[Any]:
+    """A step that `attention` takes unchanged, or else None. Either is remembered, so a warm step checks nothing."""
+    with contextlib.suppress(TypeError, ValueError):
+        if not autograd.needing_gradient(given):
+            return prepare(given, Options(*options))
+    return Prepared(None)
 
 
 def _add_places(

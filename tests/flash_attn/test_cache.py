@@ -87,6 +87,18 @@ def test_an_odd_head_dim_is_written_back(device):
     assert_step_is_right(step(device, "paged", head_dim=59, pairs=24), causal=True)
 
 
+def test_a_step_that_only_reads_is_still_translated_once_its_kind_is_warm(loads):
+    given = step("cpu", "padded", new=0)
+    fitting = given | {name: given[name][:2] for name in ("k_cache", "v_cache")}
+    for each in (fitting, given, step("cpu", "padded", head_dim=59, new=0), step("cpu", "paged", new=0)) * 3:
+        assert_step_is_right(each, causal=True)
+    assert not flash_attn_with_kvcache(**fitting | {"q": given["q"].clone().requires_grad_()}).requires_grad
+    with pytest.raises(ValueError, match="cache_seqlens"):
+        flash_attn_with_kvcache(**fitting | {"cache_seqlens": given["cache_seqlens"][:1]}, causal=True)
+    with pytest.raises(TypeError, match="softmax_scale"):
+        flash_attn_with_kvcache(**fitting, softmax_scale="1", causal=True)
+
+
 def test_lengths_may_be_one_number_or_none(device):
     q, (k, v) = random(2, 1, 4, 64, device=device), random(2, 3, 96, 2, 64, device=device)
     slots = torch.tensor([0, 1], dtype=torch.int32, device=device)
