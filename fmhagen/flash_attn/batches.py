@@ -99,10 +99,11 @@ def flash_attn_varlen_func(
         check_dense("cu_seqlens_k", cu_seqlens_k)
         given |= {"seqlens_k": cu_seqlens_k.diff(), "page_table": block_table}
     options = causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    arguments = (given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
     if block_table is None or not autograd.needing_gradient(given):
-        return _attend(given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
+        return _attend(*arguments)
     with torch.no_grad():
-        result = _attend(given, dropout_p, softmax_scale, *options, (max_seqlen_q, max_seqlen_k))
+        result = _attend(*arguments)
     return (_from_pages(result[0], q, k, v), *result[1:]) if return_attn_probs else _from_pages(result, q, k, v)
 
 

@@ -55,19 +55,20 @@ def flash_attn_with_kvcache(
     is rotated by those rows' angles. So is `q` under a causal mask or a window, and otherwise all by the first row's.
     """
     band, cap = translate.band_from(causal, window_size), translate.cap_from(softcap) if softcap else None
+    score = None if alibi_slopes is None else ALIBI
+    options: tuple[Any, ...] = (*band, "bottom_right", cap, score, None, num_splits or None, bool(return_softmax_lse))
     only_reads = k is None and v is None and rotary_cos is None and rotary_sin is None and alibi_slopes is None
     if only_reads and cache_batch_idx is None and cache_leftpad is None and route.is_quiet():
         step: Any = {"q": q, "k": k_cache, "v": v_cache, "seqlens_k": cache_seqlens}
         if block_table is not None:
             step["page_table"] = block_table
-        kind = (*band, "bottom_right", cap, None, None, num_splits or None, bool(return_softmax_lse))
-        if type(cache_seqlens) is Tensor and (call := CALLS.if_plain(_as_it_is, step, kind)):
+        if type(cache_seqlens) is Tensor and (call := CALLS.if_plain(_as_it_is, step, options)):
             try:
                 return call(step, softmax_scale)
             except (TypeError, ValueError) as error:
                 raise translate.reworded(error, _NAMES) from None
 
-    given, rotary, score = {"q": q, "k": k_cache, "v": v_cache}, None, None
+    given = {"q": q, "k": k_cache, "v": v_cache}
     for key, tensor in given.items():
         if not isinstance(tensor, Tensor) or tensor.dim() != 4:
             check_dense(name := _NAMES.get(key, key), tensor)
@@ -79,14 +80,12 @@ def flash_attn_with_kvcache(
         given["k_new"], given["v_new"] = k, v
     if rotary_cos is not None or rotary_sin is not None:
         _add_angles(given, rotary_cos, rotary_sin)
-        rotary = "interleaved" if rotary_interleaved else "halves"
+        options += (None, None, False, False, "interleaved" if rotary_interleaved else "halves")
     if alibi_slopes is not None:
-        given[SLOPES], score = translate.slopes_from(alibi_slopes, given), ALIBI
+        given[SLOPES] = translate.slopes_from(alibi_slopes, given)
     if autograd.needing_gradient(given):
         given = {key: tensor.detach() if isinstance(tensor, Tensor) else tensor for key, tensor in given.items()}
 
-    options: tuple[Any, ...] = (*band, "bottom_right", cap, score, None, num_splits or None, bool(return_softmax_lse))
-    options += (None, None, False, False, rotary) if rotary else ()
     try:
         if columns := translate.odd_head_dim(q):
             return _on_padded_copies(given, options, columns**-0.5 if softmax_scale is None else softmax_scale)

@@ -33,8 +33,8 @@ def band_from(causal: bool, window_size: Sequence[int]) -> Band:
     return band_of(causal, (None if left < 0 else left, None if right < 0 else right))
 
 
-def cap_from(softcap: float | None) -> float | None:
-    return softcap if softcap and softcap > 0 else None
+def cap_from(softcap: float) -> float | None:
+    return softcap if softcap > 0 else None
 
 
 def slopes_from(alibi_slopes: Tensor, given: Tensors) -> Tensor:
