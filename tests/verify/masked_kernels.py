@@ -57,6 +57,7 @@ def interface_of(lines, direction="forward", **changes):
         function=attention.function,
         offset=attention.offset,
         page=attention.page,
+        rotary=attention.append and attention.append.rotary,
         direction=direction,
         arguments={each.name: (each.role, each.dtype, each.dims, each.access, each.group) for each in declared},
         **changes,

@@ -2,10 +2,9 @@
 
 import pytest
 
-from fmhagen.loading.sources import module_of
 from fmhagen.verify import verify
 from tests.support.fake_masks import MaskedAttention
-from tests.verify.masked_kernels import DROPS
+from tests.verify.masked_kernels import DROPS, interface_of
 from tests.verify.quick import finds
 
 POOLED = "cache: pooled"
@@ -13,17 +12,12 @@ APPENDS = "cache: pooled\nmask: {right: 0}\nappend: {rotary: halves}"
 RIGHT = {"wrong_places": POOLED, "appended": APPENDS}
 
 
-@pytest.fixture
-def kernel_of(tmp_path):
-    def kernel(lines, kind=MaskedAttention):
-        (spec := tmp_path / "called.yaml").write_text(f"arch: sm_90a\ndtype: bf16\nhead_dim: 32\n{lines}\n")
-        return kind(**module_of(spec).interface.model_dump()).kernel()
-
-    return kernel
+def kernel_of(lines, kind=MaskedAttention):
+    return kind(**interface_of(f"head_dim: 32\n{lines}").model_dump()).kernel()
 
 
 @pytest.mark.parametrize(("case", "lines"), RIGHT.items())
-def test_a_right_kernel_passes(lines, case, kernel_of):
+def test_a_right_kernel_passes(lines, case):
     (outcome,) = verify(kernel_of(lines), [case])
     assert outcome.checks and not outcome.misses
 
@@ -52,5 +46,5 @@ class SlotsWrapRound(MaskedAttention):
         (SlotsWrapRound, POOLED, "wrong_places", "wrong slots"),
     ],
 )
-def test_a_wrong_kernel_is_caught(kind, lines, case, words, kernel_of):
+def test_a_wrong_kernel_is_caught(kind, lines, case, words):
     assert finds(words, case, kernel_of(lines, kind))
