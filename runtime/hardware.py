@@ -24,6 +24,8 @@ ARCHITECTURES = {
 ELEMENTS = {
     "bf16": Element("bfloat16", "BFloat16"),
     "fp16": Element("float16", "Float16"),
+    "e4m3": Element("float8_e4m3fn", "Float8E4M3FN"),
+    "e5m2": Element("float8_e5m2", "Float8E5M2"),
     "fp32": Element("float32", "Float32"),
     "bool": Element("bool", "Boolean"),
     "int32": Element("int32", "Int32"),

@@ -45,6 +45,9 @@ def render(program: Program) -> str:
         "job_words": job_words(a),
         "pattern": words.pattern(a, program.arguments),
         "scaling": words.scaling(a, program.arguments),
+        "row_scale": words.row_scale(a),
+        "qk_type": words.operand_type(a, a.qk_dtype),
+        "pv_type": words.operand_type(a, a.pv_dtype),
         "late_scale": words.late_scale(a),
         "inverse_late": words.inverse_late(a),
     }

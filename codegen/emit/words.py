@@ -53,6 +53,7 @@ def tensors(arguments: Iterable[Argument], part: Part | None = None) -> Variable
 
 def q_loader(plan: Plan, rows: object, name: str = "q", tensor: str = "mQ") -> Variable:
     a = plan.attention
+    tensor = f"as_pairs({tensor})" if a.q_dtype else tensor
     if a.planned:
         return Variable(name, "HeadGatherer", f"HeadGatherer({tensor}, work.seq.rows_per_token)")
     if a.decode:
@@ -64,6 +65,7 @@ def q_loader(plan: Plan, rows: object, name: str = "q", tensor: str = "mQ") -> V
 
 def kv_loader(plan: Plan, name: str, tensor: str, rows: str = "TILE_KV", page_rows: str = "PAGE_ROWS") -> Variable:
     """`page_rows` must divide `rows`."""
+    tensor = f"as_pairs({tensor})" if plan.attention.kv_dtype else tensor
     if plan.attention.mask.indices and plan.attention.page:
         pages = f"key_gatherer({tensor}, mPageTable)"
         return Variable(name, "ChosenPageGatherer", f"ChosenPageGatherer({tensor}, mIndices, {pages})")
@@ -155,9 +157,22 @@ def seen_keys(a: Attention) -> str:
 
 def scaling(a: Attention, arguments: Iterable[Argument]) -> Variable:
     """What roles turn products into logits with."""
+    fields = ", ".join(["Float32(scale)", *_names(arguments, "logits")])
     if a.adjusts_scores:
-        return Variable("logits", "Logits", f"Logits({', '.join(['Float32(scale)', *_names(arguments, 'logits')])})")
+        return Variable("logits", "Logits", f"Logits({fields})")
+    if a.kv_dtype:
+        return Variable("scales", "Scales", f"Scales({fields})")
     return Variable("scale", "Scale", "split_scale(Float32(scale))")
+
+
+def row_scale(a: Attention) -> str:
+    """In a method of `Scales` or `Logits`."""
+    of_k, of_q = "scale_at(self.mKScale, tile.kv_head)", "scale_at(self.mQScale, work.place(tile, row).head)"
+    return " * ".join(["self.scale", *[of_k] * bool(a.kv_dtype), *[of_q] * bool(a.q_dtype)])
+
+
+def operand_type(a: Attention, dtype: str) -> str:
+    return "DTYPE" if dtype == a.dtype else "WIDE_DTYPE"
 
 
 def late_scale(a: Attention) -> str:

@@ -16,7 +16,8 @@ class Argument:
     `access` is `tma` for addresses and strides in multiples of 16 bytes, `rows` for a last stride of 1, and `whole`
     for a contiguous tensor. A caller passes `NAME` by that keyword, or with a `group` passes `WORD_KEY` as
     `group={KEY: tensor}`. `mask_batch`, `mask_heads` and `mask_rows` are each 1, or as in q. `positions` is all that
-    a row of the page table holds.
+    a row of the page table holds. `q_scales` is 1 or `heads_q`, and `k_scales` and `v_scales` are 1 or `heads_kv`.
+    A scale at a null address is 1.
     """
 
     name: str
@@ -31,6 +32,9 @@ class Argument:
 # What a caller is told who passes one of these to a kernel that does not take it.
 SPEC_KEYS = {
     "sinks": "`softmax: {sink: true}`",
+    "q_scale": "`q_dtype`",
+    "k_scale": "`kv_dtype`",
+    "v_scale": "`kv_dtype`",
     "parameters": "that name in `softmax.parameters`",
     "constants": "that name in `softmax.constants`",
     "dropout": "`softmax: {dropout: true}`",
@@ -63,10 +67,14 @@ def forward_arguments(a: Attention) -> tuple[Argument, ...]:
     mask_dims = ("mask_batch", "mask_heads", "mask_rows", positions[1])
     new, rotates = ("batch", "seq_new", "heads_kv"), bool(a.append and a.append.rotary)
     angles = ("rotary_positions", "rotary_pairs")
+    kv_dtype = a.kv_dtype or a.dtype
     declared = [
-        (True, Argument("q", "input", a.dtype, (batch, *rows, a.head_dim_qk), "tma", divided)),
-        (True, Argument("k", "input", a.dtype, (*keys, "heads_kv", a.head_dim_qk), "tma", divided)),
-        (not a.v_is_k, Argument("v", "input", a.dtype, (*keys, "heads_kv", a.head_dim_v), "tma", ("loaders",))),
+        (True, Argument("q", "input", a.q_dtype or a.dtype, (batch, *rows, a.head_dim_qk), "tma", divided)),
+        (True, Argument("k", "input", kv_dtype, (*keys, "heads_kv", a.head_dim_qk), "tma", divided)),
+        (not a.v_is_k, Argument("v", "input", kv_dtype, (*keys, "heads_kv", a.head_dim_v), "tma", ("loaders",))),
+        (bool(a.q_dtype), Argument("q_scale", "input", "fp32", ("q_scales",), "rows", ("logits",))),
+        (bool(a.kv_dtype), Argument("k_scale", "input", "fp32", ("k_scales",), "rows", ("logits",))),
+        (bool(a.kv_dtype), Argument("v_scale", "input", "fp32", ("v_scales",), "rows", ("results",))),
         (a.sink, Argument("sinks", "input", "fp32", ("heads_q",), "rows", ("results",))),
         *(
             (True, Argument(f"parameter_{name}", "input", "fp32", ("heads_q",), "rows", ("logits",), "parameters"))

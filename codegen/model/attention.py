@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 
 from ..spec import conditions, expressions
 from ..spec.errors import Fix, Refusal
-from ..spec.schema import Append, Arch, DType, Function, Mask, Spec
+from ..spec.schema import FP8, Append, Arch, DType, Function, Mask, Spec
 from .allocator import round_up
 from .formulas import read_score, read_where
-from .hardware import ELEMENTS, Element
-from .rules import choose, refuse_if_set
+from .hardware import ELEMENTS, FP8_ELEMENTS, Element
+from .rules import choose, refuse_if_set, weights_dtype
 
 PAGE_ROWS = (16, 32, 64, 1)
 ROTARY_COLUMNS = 16  # are rotated at least
+FP8_COLUMNS = 16  # a row is copied 16 bytes at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,9 @@ class Attention:
     constants: tuple[str, ...] = ()
     dropout: bool = False
     append: Append | None = None
+    kv_dtype: FP8 | None = None
+    q_dtype: FP8 | None = None
+    pv_dtype: DType  # of P, and of the V that it meets
 
     @property
     def has_maximum(self) -> bool:
@@ -65,6 +69,20 @@ class Attention:
     @property
     def element(self) -> Element:
         return ELEMENTS[self.dtype]
+
+    @property
+    def kv_element(self) -> Element:
+        """As K and V are stored."""
+        return FP8_ELEMENTS[self.kv_dtype] if self.kv_dtype else self.element
+
+    @property
+    def q_element(self) -> Element:
+        return FP8_ELEMENTS[self.q_dtype] if self.q_dtype else self.element
+
+    @property
+    def qk_dtype(self) -> DType:
+        """Of a Q K' in 16 bits."""
+        return self.pv_dtype if self.q_dtype else self.dtype
 
     @property
     def masked(self) -> bool:
@@ -166,6 +184,7 @@ def read_attention(spec: Spec) -> Attention:
     _check_mask_tensors(spec, score)
     _check_dropout(spec)
     _check_cache(spec)
+    _check_fp8(spec)
     offset = _read_offset(spec)
     if spec.cache != "paged":
         refuse_if_set(("tiler", "page"), spec.tiler.page, "the cache is not paged")
@@ -199,6 +218,9 @@ def read_attention(spec: Spec) -> Attention:
         constants=softmax.constants,
         dropout=softmax.dropout,
         append=spec.append,
+        kv_dtype=spec.kv_dtype,
+        q_dtype=spec.q_dtype,
+        pv_dtype=weights_dtype(spec),
     )
     if "align" in mask.model_fields_set and not attention.has_diagonal:
         message = "`mask.align` has no effect without `left`, `right`, or a score or a condition with q_pos"
@@ -212,6 +234,8 @@ def read_differentiated(spec: Spec) -> Attention:
     if attention.page or attention.pooled or attention.append:
         cause = "a cache that is appended to" if attention.append else f"a {attention.cache} cache"
         raise Refusal(("backward",), f"{cause} has no gradient", fixes=[Fix((), {"backward": None})])
+    if attention.kv_dtype:
+        raise Refusal(("backward",), "there is no gradient through FP8", fixes=[Fix((), {"backward": None})])
     if spec.softmax.lse is False:
         fixes = [Fix(("softmax",), {"lse": None}), Fix((), {"backward": None})]
         raise Refusal(("backward",), "`backward` needs the LSE, which `softmax.lse: false` leaves out", fixes=fixes)
@@ -268,6 +292,20 @@ def _check_cache(spec: Spec) -> None:
         raise Refusal(("append",), "`append` needs a dense batch, and a padded, paged or pooled cache")
     if spec.append and spec.append.rotary and spec.head_dim.qk < ROTARY_COLUMNS:
         raise Refusal(("append", "rotary"), f"a rotary embedding needs a head of {ROTARY_COLUMNS} columns or more")
+
+
+def _check_fp8(spec: Spec) -> None:
+    if spec.q_dtype and spec.kv_dtype != spec.q_dtype:
+        message = f"`q_dtype: {spec.q_dtype}` needs `kv_dtype: {spec.q_dtype}`"
+        raise Refusal(("q_dtype",), message, fixes=[Fix((), {"kv_dtype": spec.q_dtype}), Fix((), {"q_dtype": None})])
+    if not spec.kv_dtype:
+        return
+    if uneven := [columns for columns in (spec.head_dim.qk, spec.head_dim.v) if columns % FP8_COLUMNS]:
+        raise Refusal(("head_dim",), f"in FP8 a head's columns must be a multiple of {FP8_COLUMNS}, not {uneven[0]}")
+    if spec.append:
+        raise Refusal(("append",), "`append` cannot write an FP8 cache")
+    if spec.softmax.function != "exp":
+        raise Refusal(("softmax", "function"), f"FP8 needs a softmax, and not `function: {spec.softmax.function}`")
 
 
 def _read_page(spec: Spec) -> int | None:

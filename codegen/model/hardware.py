@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..spec.schema import Arch, DType
+from ..spec.schema import FP8, Arch, DType
 from .allocator import Memory
 
 WARP = 32
@@ -60,6 +60,10 @@ class Architecture:
 ELEMENTS: dict[DType, Element] = {
     "bf16": Element(2, "BFloat16", headroom=32.0),
     "fp16": Element(2, "Float16", headroom=8.0, has_narrow_range=True),
+}
+FP8_ELEMENTS: dict[FP8, Element] = {  # P is never one of these
+    "e4m3": Element(1, "Float8E4M3FN", headroom=0.0),
+    "e5m2": Element(1, "Float8E5M2", headroom=0.0),
 }
 ARCHITECTURES: dict[Arch, Architecture] = {
     "sm_90a": Architecture("warpgroup", 64, Rates(flops=4096, dram_bytes=14)),

@@ -60,6 +60,11 @@ class Plan(Kernel):
         return not self.attention.v_is_k
 
     @property
+    def fp8_qk(self) -> bool:
+        """Whether Q K' runs on the FP8 tensor cores. All else that is stored in FP8 is widened first."""
+        return False
+
+    @property
     def tiles_end_aligned(self) -> bool:
         """Whether a sequence's first Q tile is the one that is not full."""
         return False

@@ -4,23 +4,28 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..spec.errors import Fix, Key, Refusal
-from ..spec.schema import Spec
+from ..spec.schema import DType, Spec
 from .hardware import ELEMENTS
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
+def weights_dtype(spec: Spec) -> DType:
+    """That of P. FP8 widens to fp16 in a quarter of the work, but only bf16 holds the weights under a fixed maximum."""
+    return "fp16" if spec.q_dtype and spec.softmax.offset is None else spec.dtype
+
+
 def rescale_threshold(spec: Spec) -> float:
     """With a threshold, the row maximum may lag. A kernel that returns it therefore keeps it exact unless asked."""
-    given, most = spec.softmax.rescale_threshold, ELEMENTS[spec.dtype].headroom
+    given, most = spec.softmax.rescale_threshold, ELEMENTS[weights_dtype(spec)].headroom
     if given is None:
         has_maximum = spec.softmax.function == "exp" and spec.softmax.offset is None
         return most if spec.softmax.normalize and has_maximum else 0.0
     if given > most:
         raise Refusal(
             ("softmax", "rescale_threshold"),
-            f"`softmax.rescale_threshold` must be at most {most:g} in {spec.dtype}, or P could overflow",
+            f"`softmax.rescale_threshold` must be at most {most:g} in {weights_dtype(spec)}, or P could overflow",
             fixes=[Fix(("softmax",), {"rescale_threshold": int(most)})],
         )
     return given

@@ -1,7 +1,7 @@
 """Warp roles and the channels between them. Arrival counts follow from the roles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .allocator import Request
@@ -50,17 +50,27 @@ class Party:
 
 @dataclass(frozen=True)
 class Channel:
-    """A ring of `stages` slots, each with a barrier that says full and one that says empty."""
+    """A ring of `stages` slots, each with a barrier that says full and one that says empty.
+
+    A landing stands `before` a ring and has no slots of its own, so its consumer signals that ring's full barriers.
+    """
 
     name: str
     stages: int
     producer: Party
     consumer: Party
+    before: str | None = None
 
     @property
     def barriers(self) -> str:
         """The name of its SMEM region."""
         return f"{self.name}_barriers"
+
+
+def widened_by(widener: Party, ring: Channel) -> tuple[Channel, Channel]:
+    """What becomes of a ring whose tiles land as FP8."""
+    landing = Channel(f"{ring.name}_landed", ring.stages, ring.producer, widener, before=ring.name)
+    return landing, replace(ring, producer=widener)
 
 
 def barrier_requests(channels: Sequence[Channel]) -> list[Request]:

@@ -21,6 +21,7 @@ from pydantic_core import PydanticKnownError
 Arch = Literal["sm_100a", "sm_103a", "sm_90a"]
 Card = Literal["B200", "B300", "H100", "H200"]  # those that editors offer
 DType = Literal["bf16", "fp16"]
+FP8 = Literal["e4m3", "e5m2"]
 Align = Literal["bottom_right", "top_left"]
 Function = Literal["exp", "sigmoid", "relu"]
 
@@ -31,6 +32,8 @@ _SPELLINGS = {
     "sm_90a": ("sm90", "sm90a", "h20", "h100", "h200", "h800", "gh200"),
     "bf16": ("bfloat16", "torch.bfloat16"),
     "fp16": ("float16", "torch.float16", "f16", "half", "torch.half"),
+    "e4m3": ("fp8", "fp8e4m3", "float8e4m3fn", "torch.float8e4m3fn"),
+    "e5m2": ("fp8e5m2", "float8e5m2", "torch.float8e5m2"),
     "fp32": ("float32", "torch.float32", "f32", "float", "torch.float"),
     "bool": ("boolean", "torch.bool"),
     "bottom_right": ("bottomright",),
@@ -269,7 +272,13 @@ class Spec(Section):
     arch: Annotated[Arch, BeforeValidator(word_of, json_schema_input_type=Literal[Arch, Card])] = key(
         ..., "The GPU, or a card's name. `sm_90a` is Hopper, and `sm_100a` (B200) and `sm_103a` (B300) are Blackwell."
     )
-    dtype: Annotated[DType, Word] = key(..., "The type of Q, K, V and the output. Sums are kept in fp32.")
+    dtype: Annotated[DType, Word] = key(..., "The type of the output, and of Q, K and V unless they are FP8.")
+    kv_dtype: Annotated[FP8, Word] | None = key(
+        None, "K and V are stored in this FP8 type. The call may take `k_scale` and `v_scale`."
+    )
+    q_dtype: Annotated[Literal["e4m3"], Word] | None = key(
+        None, "Q is FP8 too, so that Q K' can run on the FP8 tensor cores. The call may take `q_scale`."
+    )
     head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")
     mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a section.")
     batch: Annotated[Literal["dense", "varlen"], Word] = key(

@@ -36,6 +36,23 @@ class Channel(NamedTuple):
         cute.arch.mbarrier_wait(self.empty(use), self.phase(use) ^ 1)
 
 
+class Landing(Channel):
+    """Stands before a ring of tiles that must be widened. Its slots are that ring's, and are empty when those are."""
+
+    ring: Channel
+
+    def init(self, full_arrivals: int) -> None:  # type: ignore[override]
+        for stage in range(self.barriers.shape[0]):
+            cute.arch.mbarrier_init(self.full(stage), full_arrivals)
+
+    def empty(self, use: Uint32) -> cute.Pointer:
+        return self.ring.empty(use)
+
+
+def landing_at(offset: int, ring: Channel) -> Landing:
+    return Landing(channel_at(offset, ring.barriers.shape[0]).barriers, ring)  # type: ignore[call-arg]
+
+
 def channel_at(offset: int, stages: int) -> Channel:
     barriers = cute.recast_ptr(smem_at(offset), dtype=cutlass.Int64)
     return Channel(cute.make_tensor(barriers, cute.make_layout((stages, 2))))
