@@ -45,6 +45,7 @@ def render(program: Program) -> str:
         "job_words": job_words(a),
         "pattern": words.pattern(a, program.arguments),
         "scaling": words.scaling(a, program.arguments),
+        "tile_scaling": words.tile_scaling(a),
         "row_scale": words.row_scale(a),
         "qk_type": words.operand_type(a, a.qk_dtype),
         "pv_type": words.operand_type(a, a.pv_dtype),

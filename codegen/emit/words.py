@@ -165,6 +165,11 @@ def scaling(a: Attention, arguments: Iterable[Argument]) -> Variable:
     return Variable("scale", "Scale", "split_scale(Float32(scale))")
 
 
+def tile_scaling(a: Attention) -> Variable:
+    """The same within a tile, where `Scales` has given a `Scale`."""
+    return Variable("logits", "Logits") if a.adjusts_scores else Variable("scale", "Scale")
+
+
 def row_scale(a: Attention) -> str:
     """In a method of `Scales` or `Logits`."""
     of_k, of_q = "scale_at(self.mKScale, tile.kv_head)", "scale_at(self.mQScale, work.place(tile, row).head)"

@@ -4,6 +4,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
+from .channel import Landing, warp_arrive
 from .jobs import divide
 from .tma import tile_layout
 
@@ -18,6 +19,20 @@ def front_half(tiles: cute.Tensor) -> cute.Tensor:
     rows, columns = cute.size(tiles, mode=[0]), cute.size(tiles, mode=[1])
     landed = tile_layout(rows, cute.round_up(columns // 2, 64)).outer
     return cute.make_tensor(tiles.iterator, cute.append(landed, cute.get(tiles.layout, mode=[2])))
+
+
+def widen_slot(
+    landed: Landing, use: Uint32, tiles: cute.Tensor, stored: type, warp: Int32, warps: int, ahead: int
+) -> None:
+    landed.wait_full(use)
+    widen_tile(tiles[None, None, landed.slot(use)], stored, warp, warps, ahead)
+    warp_arrive(landed.ring.full(use))
+
+
+def pass_slot(landed: Landing, use: Uint32) -> None:
+    """One whose tile is read as it has landed."""
+    landed.wait_full(use)
+    warp_arrive(landed.ring.full(use))
 
 
 def widen_tile(tile: cute.Tensor, stored: type, warp: Int32, warps: int, ahead: int) -> None:

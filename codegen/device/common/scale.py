@@ -31,6 +31,14 @@ def split_scale(scale: Float32) -> Scale:
     return Scale(is_early, Float32(early), Float32(late))
 
 
+def split_scales(first: Float32, second: Float32) -> Scale:
+    """Of a thread's two rows. Unless they are the same, they are early, and `early` has both."""
+    both = split_scale(first)
+    is_early = both.is_early | (first != second)
+    early = [Float32(cutlass.select_(is_early, scale * LOG2_E, 1.0)) for scale in (first, second)]
+    return Scale(is_early, early, Float32(cutlass.select_(is_early, 1.0, both.late)))
+
+
 def logit_of(score: Float32, scale: Float32) -> Float32:
     """Rounded, and never fused into what follows."""
     return cute.math.mul(score, Float32(scale), rounding=cute.math.RoundingMode.NEAREST_EVEN)

@@ -28,6 +28,11 @@ class ForwardPlan(HopperPlan):
         return self.attention.ragged_keys or self.attention.planned or self.attention.mask.indices
 
     @property
+    def scales_rows(self) -> bool:
+        """Whether a thread's two rows may be of heads with different scales."""
+        return bool(self.attention.q_dtype) and self.attention.splits_keys
+
+    @property
     def hardware_tanh(self) -> bool:
         return self.attention.score is None and (self.attention.softcap or 0) <= HARDWARE_SOFTCAP
 

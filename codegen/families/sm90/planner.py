@@ -1,5 +1,6 @@
 """Hopper up to head_dim 256: one load warp, and teams of one warpgroup that each attend 64 rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,7 +9,7 @@ from ...model.attention import Attention
 from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Plan
 from ...model.rules import choose, rescale_threshold
-from ...model.warps import Channel, Party, Role, barrier_requests
+from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
@@ -17,6 +18,9 @@ from ..pattern import MASK_KEYS
 
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+# The same beside a warpgroup that widens FP8, and then those of its threads.
+WIDENING_REGISTERS = {1: (96, 248, 96), 2: (32, 216, 48), 3: (24, 144, 24)}
+WIDENED_ROWS = 32  # that this warpgroup takes at a time
 SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
 BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
@@ -24,6 +28,7 @@ DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each te
 MAX_KV_STAGES = 16
 LIGHT_SOFTMAX_HEAD_DIM = 128
 TINY_HEAD_DIM = 16  # up to here ptxas spills with 128 keys a step, though the operands are few
+PART_COLUMNS = 128
 NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
 
 
@@ -38,13 +43,12 @@ class Shape:
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
 
-    @property
-    def registers(self) -> int:
-        return REGISTERS[self.teams][1]
+    def registers(self, attention: Attention) -> int:
+        return _registers(attention)[self.teams][1]
 
     def operand_registers(self, attention: Attention, with_p: bool) -> int:
         """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
-        q = attention.depth_qk if self.q_source == "rmem" else 0
+        q = _depth_qk(attention) if self.q_source == "rmem" else 0
         return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv * with_p + q) // 4
 
 
@@ -66,9 +70,43 @@ class Sm90Plan(ForwardPlan):
         return round_up(self.tile_kv, self.attention.element.swizzle_columns)
 
     @property
+    def loads_v(self) -> bool:
+        return _loads_v(self.attention)
+
+    @property
     def step_slots(self) -> int:
         """Slots of the ring that one step takes."""
-        return 1 if self.attention.v_is_k else 2
+        return 1 + self.loads_v
+
+    @property
+    def fp8_qk(self) -> bool:
+        return bool(self.attention.q_dtype)
+
+    @property
+    def padded_qk(self) -> int:
+        return _padded_qk(self.attention)
+
+    @property
+    def depth_qk(self) -> int:
+        return _depth_qk(self.attention)
+
+    @property
+    def qk_columns(self) -> int:
+        return self.depth_qk * (1 + self.fp8_qk)
+
+    @property
+    def v_shift(self) -> int:
+        """Bytes by which a V tile starts before its slot."""
+        return self.tile_kv * (self.attention.padded_v - self.padded_qk) * self.fp8_qk
+
+    @property
+    def parts_pv(self) -> bool:
+        """Whether one instruction would name more registers than a thread has at launch."""
+        return bool(self.attention.kv_dtype) and self.teams > 1 and self.attention.head_dim_v > PART_COLUMNS
+
+    @property
+    def widen_ahead(self) -> int:
+        return min(self.role("widen").registers // 12, 8)
 
     @property
     def staged(self) -> bool:
@@ -122,17 +160,19 @@ def plan_sm90(spec: Spec, attention: Attention) -> Sm90Plan:
 
 def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     """The shapes that the spec leaves open, the fastest first: three teams hide each other's softmax best."""
-    where, mask = "on sm_90a", attention.mask
-    rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in REGISTERS], where)
+    where, mask = "on sm_90a" + " with FP8" * bool(attention.kv_dtype), attention.mask
+    rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in _registers(attention)], where)
     if not spec.tiler.q:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
         rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
+        rows = [each for each in rows if each <= 2 * TEAM_ROWS or not attention.kv_dtype]
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     usual = [96, 128, 64] if attention.head_dim_v <= TINY_HEAD_DIM and not attention.decode else [128, 96, 64]
     usual = [keys for keys in usual if not attention.biased or _stages_bias(attention, keys)] or usual
     keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else usual
     keys += [48] * (spec.tiler.q == 4 * TEAM_ROWS and not spec.tiler.kv)
     step = max(attention.page or 1, attention.element.mma_depth, MASK_KEYS * attention.looks_up)
+    step = max(step, WIDENED_ROWS * bool(attention.kv_dtype))
     if max(keys) % step or max(keys) > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
@@ -147,7 +187,7 @@ def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
         attention.adjusts_scores or attention.masked or attention.listed or attention.dropout or spec.operands.q
     )
     small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
-    return attention.planned and attention.packed_keys and plain and small
+    return attention.planned and attention.packed_keys and plain and small and not attention.kv_dtype
 
 
 def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
@@ -160,13 +200,13 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
     roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
     holds_p = shapes[0].p_source == "rmem"
     for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
-        if fitting := [each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers]:
+        if fitting := [each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers(attention)]:
             return fitting
     shape = shapes[-1]
     raise Refusal(
         ("tiler",) if spec.tiler.q or spec.tiler.kv else ("operands", "q"),
         f"a thread needs {shape.operand_registers(attention, holds_p) + SPARE_REGISTERS} registers for a "
-        f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers}",
+        f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers(attention)}",
         fixes=[
             Fix(("operands",), {"q": "smem"}),
             *(Fix(("tiler",), {"kv": n}) for n in _fewer_keys(attention, shape.tile_kv)),
@@ -181,7 +221,10 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     if given and not 2 <= given <= MAX_KV_STAGES:
         message = f"`smem.kv.stages` must be from 2 to {MAX_KV_STAGES}: a turn reads two slots"
         raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": None})])
-    cluster, roles = cluster_size(spec, attention, wanted=1), _roles(shape)
+    if given and given % 2 and attention.q_dtype:
+        message = "`smem.kv.stages` must be even with `q_dtype`, where K's tiles and V's differ in size"
+        raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": given - 1})])
+    cluster, roles = cluster_size(spec, attention, wanted=1), _roles(attention, shape)
 
     def channels(stages: int, q_stages: int) -> tuple[Channel, ...]:
         return _channels(attention, roles, shape, (q_stages, stages), cluster)
@@ -198,6 +241,7 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     stages = given or min(least + max(room, 0) // smallest["kv"].stride, MAX_KV_STAGES)
     if not given and _v_has_warp(attention, stages - 1) and stages > AMPLE_KV_STAGES:
         stages -= 1
+    stages -= stages % 2 * bool(attention.q_dtype)
     return Sm90Plan(
         attention=attention,
         tile_q=shape.tile_q,
@@ -213,10 +257,30 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     )
 
 
-def _roles(shape: Shape) -> tuple[Role, Role]:
-    load = Role("load", 0, WARPGROUP_WARPS, REGISTERS[shape.teams][0], "loads, and a warp that deals the tiles")
+def _registers(attention: Attention) -> Mapping[int, tuple[int, ...]]:
+    return WIDENING_REGISTERS if attention.kv_dtype else REGISTERS
+
+
+def _roles(attention: Attention, shape: Shape) -> tuple[Role, ...]:
+    loading, attending, *widening = _registers(attention)[shape.teams]
+    load = Role("load", 0, WARPGROUP_WARPS, loading, "loads, and a warp that deals the tiles")
     job = "Q K', softmax, P V and the stores, 64 rows a team"
-    return load, Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, shape.registers, job)
+    attend = Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, attending, job)
+    return load, attend, *(Role("widen", attend.end_warp, WARPGROUP_WARPS, n, "FP8 to 16 bits") for n in widening)
+
+
+def _loads_v(attention: Attention) -> bool:
+    """A K that is multiplied as FP8 cannot also be a V of 16 bits."""
+    return not attention.v_is_k or bool(attention.q_dtype)
+
+
+def _depth_qk(attention: Attention) -> int:
+    """In 16-bit columns, or in pairs of FP8 ones."""
+    return round_up(attention.head_dim_qk * attention.q_element.bytes // 2, attention.element.mma_depth)
+
+
+def _padded_qk(attention: Attention) -> int:
+    return round_up(_depth_qk(attention), attention.element.swizzle_columns)
 
 
 def _stages_bias(attention: Attention, tile_kv: int) -> bool:
@@ -225,31 +289,34 @@ def _stages_bias(attention: Attention, tile_kv: int) -> bool:
 
 def _v_has_warp(attention: Attention, stages: int) -> bool:
     """Pages and the ends of sequences are too much work for one warp. Two must keep to slots of their own."""
-    return (attention.ragged_keys or attention.mask.indices) and not attention.v_is_k and stages % 2 == 0
+    return (attention.ragged_keys or attention.mask.indices) and _loads_v(attention) and stages % 2 == 0
 
 
 def _channels(
-    attention: Attention, roles: tuple[Role, Role], shape: Shape, stages: tuple[int, int], cluster: int
+    attention: Attention, roles: tuple[Role, ...], shape: Shape, stages: tuple[int, int], cluster: int
 ) -> tuple[Channel, ...]:
-    (load, attend), (q_stages, kv_stages) = roles, stages
+    (load, attend, *widen), (q_stages, kv_stages) = roles, stages
+    readers = 2 + _v_has_warp(attention, kv_stages) + sum(role.warps for role in roles[1:])
+    kv = Channel("kv", kv_stages, Party(load, "role"), Party(attend, "warp", ctas=cluster))
     return (
-        *dealing_channels(attention, roles[0], 2 + _v_has_warp(attention, kv_stages) + roles[-1].warps, cluster),
+        *dealing_channels(attention, load, readers, cluster),
         Channel("q", q_stages, Party(load, "role"), Party(attend, "warp", teams=shape.teams)),
-        Channel("kv", kv_stages, Party(load, "role"), Party(attend, "warp", ctas=cluster)),
+        *(widened_by(Party(widen[0], "warp"), kv) if widen else [kv]),
     )
 
 
 def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...], staged: bool) -> list[Request]:
     """The ring comes last, so that its depth moves nothing else."""
-    *_, q, kv = channels
-    tiles = {"q": (TEAM_ROWS * attention.padded_qk, q.stages)}
+    q, kv = (channel for channel in channels if channel.name in ("q", "kv"))
+    tiles = {"q": (TEAM_ROWS * _padded_qk(attention), q.stages)}
     if shape.p_source == "smem":
         tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
     if staged:
         tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
     if _stages_bias(attention, shape.tile_kv):
         tiles["bias"] = TEAM_ROWS * shape.tile_kv, shape.teams
-    tiles["kv"] = shape.tile_kv * max(attention.padded_qk, attention.padded_v), kv.stages
+    columns = _padded_qk(attention), attention.padded_v
+    tiles["kv"] = shape.tile_kv * (sum(columns) // 2 if attention.q_dtype else max(columns)), kv.stages
     width = attention.element.bytes
     return [
         board_request(attention),
