@@ -31,6 +31,7 @@ ELEMENTS = {
     "int32": Element("int32", "Int32"),
     "int64": Element("int64", "Int64"),
 }
+FP8 = ("e4m3", "e5m2")
 
 
 def architecture_with(capability: tuple[int, int]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import pydantic
 
 from fmhagen.runtime import arithmetic, format_1
-from fmhagen.runtime.hardware import ARCHITECTURES, ELEMENTS
+from fmhagen.runtime.hardware import ARCHITECTURES, ELEMENTS, FP8
 
 ROLES = ("input", "output", "scratch")
 Direction = Literal["forward", "backward"]
@@ -220,6 +220,15 @@ class Interface(Record):
     def pointwise(self) -> bool:
         """Whether a weight depends on its own logit alone. There is then no LSE, and a backward takes only d_out."""
         return self.function != "exp"
+
+    @property
+    def kv_dtype(self) -> str | None:
+        """The FP8 type of k and v, if they have one. `dtype` is then that of the output."""
+        return dtype if (dtype := self.arguments["k"].dtype) in FP8 else None
+
+    @property
+    def q_dtype(self) -> str | None:
+        return dtype if (dtype := self.arguments["q"].dtype) in FP8 else None
 
     @property
     def v_is_k(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fmhagen.api.derive import Options, arguments_of, traits_of
+from fmhagen.api.fp8 import output_dtype
 from fmhagen.api.kernels import CALLS, backward_kernel, prepare
 from fmhagen.runtime.call import gradients, ops, route
 from fmhagen.runtime.call.declared import Declared, by_key
@@ -32,14 +33,12 @@ def _attend(
     backward: bool = False,
     where: str | None = None,
     bias: bool = False,
+    fp16: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The kernel is chosen when the graph runs, so one graph serves every length, and any process can run it."""
     given = ops.received(tensors, keys)
-    options = _unescaped(
-        Options(
-            left, right, align, softcap, score, decode, num_splits, return_lse, deterministic, where, backward, bias
-        )
-    )
+    leading = (left, right, align, softcap, score, decode, num_splits, return_lse, deterministic, where, backward, bias)
+    options = _unescaped(Options(*leading, fp16=fp16))
     results: tuple[Tensor, Tensor] = ops.padded(CALLS.recall(prepare, given, options)(given, scale), 2)
     return results
 
@@ -82,7 +81,8 @@ def fake_results(given: Tensors, options: Mapping[str, Any]) -> Any:
         return ops.padded(prepare(given, settings).value(given, options.get("scale")), 2)
     q, (*batch, seq, heads, _) = given["q"], given["q"].shape
     lse = [q.new_empty((*batch, heads, seq), dtype=torch.float32)] * (settings.return_lse or settings.backward)
-    return ops.padded([q.new_empty((*batch, seq, heads, given["v"].shape[-1])), *lse], 2)
+    out = q.new_empty((*batch, seq, heads, given["v"].shape[-1]), dtype=output_dtype(given, settings.fp16))
+    return ops.padded([out, *lse], 2)
 
 
 def options_from(keywords: Mapping[str, Any]) -> Options:

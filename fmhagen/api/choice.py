@@ -60,6 +60,8 @@ def schedules_for(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice
     usual = PLANNED + DYNAMIC[False] if _plan_pays(q, k, band) else DYNAMIC[False] + PLANNED
     if adjusts_scores or band[0] is not None or max(q[-1], given["v"].shape[-1]) > SHORT_HEAD_DIM:
         return usual
+    if given["k"].itemsize == 1:  # FP8 leaves no room for a fourth team
+        return usual
     return FOUR_TEAMS + usual if k[-3] <= SHORT_KEYS else usual + FOUR_TEAMS
 
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fmhagen.api.choice import Choice, Schedules, schedules_for
+from fmhagen.api.fp8 import check_fp8, output_dtype
 from fmhagen.codegen.check import plan_document, try_plan
 from fmhagen.codegen.families.sm100.shapes import HALF_ROWS
 from fmhagen.codegen.model.arguments import forward_arguments
@@ -22,6 +23,7 @@ from fmhagen.codegen.model.hardware import ARCHITECTURES, ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
 from fmhagen.codegen.spec.errors import Refusal, SpecError
 from fmhagen.codegen.spec.schema import FARTHEST, Spec, word_of
+from fmhagen.runtime.call import fp8
 from fmhagen.runtime.call.checks import check_dense, check_group, is_whole, not_deterministic
 from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.interface import Argument, members_of
@@ -49,17 +51,20 @@ class Options(NamedTuple):
     backward: bool = False  # whether a gradient can be asked for
     bias: bool = False  # whether attn_mask's can
     rotary: str | None = None  # of a call that appends keys
+    fp16: bool = False  # whether an FP8 q has an `out` of that type, which an op does not see
 
     def keywords(self) -> dict[str, Any]:
-        """Those of the op, which appends no keys."""
-        return dict(zip(self._fields[:-1], self, strict=False))
+        """Those of the op that any call has."""
+        return dict(zip(self._fields[:-2], self, strict=False))
 
 
 class Traits(NamedTuple):
     """All of a call that its spec depends on. It holds the arguments as they came."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the output
+    kv_dtype: str | None
+    q_dtype: str | None
     head_dim_qk: int
     head_dim_v: int
     v_is_k: bool
@@ -107,9 +112,12 @@ def traits_of(given: Tensors, options: Options, by_address: bool = True) -> Trai
     _check_together(given, options)
     try:
         q, k, v = given["q"], given["k"], given["v"]
+        check_fp8(given)
         return Traits(
             device=q.device,
-            dtype=q.dtype,
+            dtype=output_dtype(given, options.fp16),
+            kv_dtype=fp8.NAMES.get(k.dtype),
+            q_dtype=fp8.NAMES.get(q.dtype),
             head_dim_qk=int(q.shape[-1]),
             head_dim_v=int(v.shape[-1]),
             v_is_k=by_address and is_front_of(v, k),
@@ -178,6 +186,7 @@ def document_of(traits: Traits, arch: str) -> Document:
     text = yaml.safe_dump(values, sort_keys=False, width=math.inf)
     left, right = traits.band
     features = {
+        f"{'q' if traits.q_dtype else ''}kv_{traits.kv_dtype}": traits.kv_dtype,
         "causal": (left, right) == (None, 0),
         "window": left is not None or bool(right),
         "where": traits.where is not None,
@@ -238,6 +247,8 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     values = {
         "arch": arch,
         "dtype": _DTYPE_NAMES[traits.dtype],
+        "kv_dtype": traits.kv_dtype,
+        "q_dtype": traits.q_dtype,
         "head_dim": qk if qk == v else {"qk": qk, "v": v},
         "mask": _mask(traits),
         "batch": "varlen" if traits.varlen else None,

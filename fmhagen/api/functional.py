@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fmhagen.api import append_op
 from fmhagen.api.derive import Options, Window, band_of, document_of, explained, traits_of
+from fmhagen.api.fp8 import asks_for_fp16
 from fmhagen.api.kernels import CALLS, default_arch, prepare
 from fmhagen.codegen.check import plan_document
 from fmhagen.runtime import loader
@@ -27,6 +28,9 @@ def attention(
     window: Window = None,
     align: str = "bottom_right",
     scale: float | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     score: str | None = None,
@@ -50,6 +54,8 @@ def attention(
 
     `window=n` shows a query the keys fewer than n positions away, and `window=(left, right)` those from `left` before
     it to `right` after it. `align` says whether the last query or the first lines up with the same end of the keys.
+    k and v may be in FP8, and then q too, whose output is bf16 unless `out` is fp16. Such a tensor stands for itself
+    times its `q_scale`, `k_scale` or `v_scale`: an fp32 tensor of one number, or of one a head.
     `where` is a condition over q_pos, k_pos, head and the int32 `labels`, such as "doc[q_pos] == doc[k_pos]".
     `attn_mask` is true where a key is seen, or is added to the logits. It broadcasts to (batch, heads, seq_q, seq_k).
     `indices` lists the keys that each query sees, as (batch, seq_q, n) int32. Each of the three narrows the window.
@@ -73,6 +79,12 @@ def attention(
         given["page_table"] = page_table
     if out is not None:
         given["out"] = out
+    if q_scale is not None:
+        given["q_scale"] = q_scale
+    if k_scale is not None:
+        given["k_scale"] = k_scale
+    if v_scale is not None:
+        given["v_scale"] = v_scale
     if not (parameters is labels is None and attn_mask is indices is None):
         given |= gather(parameters=parameters, labels=labels, attn_mask=attn_mask, indices=indices)
     if dropout_p:
@@ -93,7 +105,8 @@ def attend(given: Tensors, options: tuple[Any, ...], scale: float | None) -> Any
     if "k_new" in given:
         out, lse = append_op.call(given, settings, scale)
     else:
-        out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **settings.keywords())
+        keywords = settings.keywords() | ({"fp16": True} if asks_for_fp16(given) else {})
+        out, lse = ops.call_op(torch.ops.fmhagen.attend, given, scale=scale, **keywords)
     return (out, lse) if settings.return_lse else out
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.compiler import is_compiling
 
-from fmhagen.runtime.call import flops, gradients, masks, route
+from fmhagen.runtime.call import flops, fp8, gradients, masks, route
 from fmhagen.runtime.call.backward import BackwardKernel
-from fmhagen.runtime.call.checks import checked_scale
+from fmhagen.runtime.call.checks import checked_scale, no_fp8_gradient
 from fmhagen.runtime.call.declared import joined, split
 from fmhagen.runtime.call.kernel import Call, Result
 from fmhagen.runtime.call.tensors import Tensors
@@ -46,6 +46,8 @@ def bias_needs_gradient(given: Tensors) -> bool:
 
 
 def refuse_lost_gradients(given: Tensors) -> None:
+    if getattr(given.get("k"), "dtype", None) in fp8.NAMES and (key := needing_gradient(given)):
+        raise no_fp8_gradient(key)
     if key := needing_gradient({key: given[key] for key in given if key.startswith("constants[")}):
         raise ValueError(f"{key} requires grad, and a constant has no gradient: detach it")
     if "out" in given and (key := needing_gradient(given)):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fmhagen.runtime.call import dropout, masks
+from fmhagen.runtime.call import dropout, fp8, masks
 from fmhagen.runtime.call.layout import Layout
-from fmhagen.runtime.call.tensors import DTYPES, Tensors, writable_layout
+from fmhagen.runtime.call.tensors import DTYPES, Tensors, in_place, not_in_place, writable_layout
 from fmhagen.runtime.interface import Argument, Interface, Sizes
 
 MAX_SPLITS = 1024
@@ -26,7 +26,9 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
         _check_kind(key, tensor, DTYPES[argument.dtype], given["q"])
         if tensor.requires_grad and torch.is_grad_enabled():
             raise no_backward(interface, key)
-        if key != masks.KEY:
+        if key in fp8.SCALES:
+            _check_scale(key, tensor, sizes)
+        elif key != masks.KEY:
             _check_shape(key, tensor.shape, argument.caller_dims, sizes, sources)
     check_heads(sizes["heads_q"], sizes["heads_kv"])
     if interface.page:
@@ -35,6 +37,8 @@ def check_tensors(interface: Interface, given: Tensors, spec_keys: Mapping[str, 
         check_rotary(sizes["rotary_pairs"], interface.head_dim_qk)
     if interface.appends and sizes["batch"]:
         _check_appended(given, declared)
+    if interface.kv_dtype:
+        _check_never_copied(given, declared)
     if interface.patterned:
         check_positions(sizes, sources)
     if masks.KEY in declared:
@@ -58,6 +62,8 @@ def check_options(interface: Interface, return_lse: bool, num_splits: int | None
 
 
 def no_backward(interface: Interface, key: str) -> ValueError:
+    if interface.kv_dtype:
+        return no_fp8_gradient(key)
     if interface.appends:
         cause = "there is no gradient through a cache that is appended to: detach it"
     elif interface.cache in ("paged", "pooled"):
@@ -65,6 +71,12 @@ def no_backward(interface: Interface, key: str) -> ValueError:
     else:
         cause = "this kernel has no backward: add `backward: true` to its spec"
     return ValueError(f"{key} requires grad, and {cause}, or call it under torch.no_grad()")
+
+
+def no_fp8_gradient(key: str) -> ValueError:
+    return ValueError(
+        f"{key} requires grad, and there is no gradient through FP8: detach it, or call it under torch.no_grad()"
+    )
 
 
 def no_bias_gradient() -> ValueError:
@@ -120,15 +132,16 @@ def checked_scale(scale: float) -> float:
 
 
 def declarations(interface: Interface, given: Tensors, spec_keys: Mapping[str, str]) -> dict[str, Argument]:
-    """The declaration of each tensor given: the inputs, a v that is k, and out. A d_lse may be left out."""
+    """The declaration of each tensor given: the inputs, a v that is k, and out. A d_lse or a scale may be left out."""
     arguments = interface.arguments
     declared = {interface.keys[name]: arguments[name] for name in interface.inputs}
     if interface.v_is_k and "v" in given:
         declared["v"] = arguments["k"]._replace(dims=(*arguments["k"].dims[:-1], interface.head_dim_v))
     if "out" in given and "out" in arguments:
         declared["out"] = arguments["out"]
-    if "d_lse" not in given:
-        declared.pop("d_lse", None)
+    for key in ("d_lse", *fp8.SCALES):
+        if key not in given:
+            declared.pop(key, None)
     if declared.keys() != given.keys():
         _name_the_difference(declared, given, spec_keys)
     return declared
@@ -176,6 +189,19 @@ def _check_shape(
     known = [f"{dim} is {sizes[dim]} in {sources[dim]}" for dim in named if sources.get(dim, key) != key]
     where = f", where {' and '.join(known)}" if known else ""
     raise ValueError(f"{key} has shape {tuple(shape)}, and must be {wanted}{where}")
+
+
+def _check_scale(key: str, scale: torch.Tensor, sizes: Sizes) -> None:
+    if fp8.scale_count(scale, heads := sizes[fp8.SCALES[key]]) is None:
+        raise ValueError(
+            f"{key} has shape {tuple(scale.shape)}, and must be () or (1,), or ({heads},) for {key[0]}'s heads"
+        )
+
+
+def _check_never_copied(given: Tensors, declared: Mapping[str, Argument]) -> None:
+    for key in ("k", "v"):
+        if key in given and given[key].numel() and not in_place(given[key], declared[key]):
+            raise not_in_place(f"{key} cannot be read in place, and an FP8 cache is never copied", given[key])
 
 
 def check_heads(heads_q: int, heads_kv: int) -> None:

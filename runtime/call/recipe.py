@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fmhagen.runtime.call import checks, masks, tensors
+from fmhagen.runtime.call import checks, fp8, masks, tensors
 from fmhagen.runtime.call.layout import Layout, pack
 from fmhagen.runtime.call.splits import splits_for
 from fmhagen.runtime.interface import Argument, Interface, Sizes
@@ -72,7 +72,12 @@ def recipe_for(
     copies: dict[int, Layout] = {}
     allocations: list[Allocation | None] = []
     for index, (name, argument) in enumerate(interface.arguments.items()):
-        if argument.role == "input" and keys[index] not in given:
+        if name in fp8.SCALES:
+            count = (name in given and fp8.scale_count(given[name], sizes[fp8.SCALES[name]])) or 1
+            if count > 1 and not given[name].is_contiguous():
+                copies[index] = Layout.of(given[name])
+            layouts.append(Layout.contiguous(count))
+        elif argument.role == "input" and keys[index] not in given:
             layouts.append(layouts[keys.index("lse")])  # for a d_lse of zeros
         elif name == masks.KEY:
             seen = checks.mask_layout(given[name], sizes)

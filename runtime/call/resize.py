@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fmhagen.runtime import arithmetic
-from fmhagen.runtime.call import checks, masks, splits
+from fmhagen.runtime.call import checks, fp8, masks, splits
 from fmhagen.runtime.call.layout import Layout, fields_of
 from fmhagen.runtime.call.memo import Resize
 from fmhagen.runtime.call.recipe import Recipe, is_split
@@ -38,14 +38,16 @@ class _Writer:
         self._interface, self._sm_count, self._num_splits = interface, sm_count, num_splits
         self._script = Script("given", "shapes")
         self._sizes: dict[str, str] = {}
-        self._layouts: dict[str, Layout] = {}  # by key, as the kernel sees them
+        self._layouts = dict.fromkeys(fp8.SCALES, Layout.contiguous(1))  # by key, as the kernel sees them
         self._reaches: list[str] = []
 
     def read(self, declared: Mapping[str, Argument]) -> None:
         interface, script, sizes = self._interface, self._script, self._sizes
         tensors = dict(zip(declared, script.unpack("given.values()", len(declared)), strict=True))
         for (key, argument), shape in zip(declared.items(), script.unpack("shapes", len(declared)), strict=True):
-            if key != masks.KEY:
+            if key in fp8.SCALES:
+                self._read_scale(key, argument, tensors[key])
+            elif key != masks.KEY:
                 self._read_tensor(key, argument, tensors[key], shape)
         if interface.v_is_k and "v" in declared:
             script.require(f"{tensors['v']}.data_ptr() == {tensors['k']}.data_ptr()")
@@ -88,6 +90,12 @@ class _Writer:
         size = extent if name == dim else self._script.let(f"{extent} - 1")
         first = self._sizes.setdefault(name, size)
         return f"{size} > 0" if first == size else f"{size} == {first}"
+
+    def _read_scale(self, key: str, argument: Argument, scale: str) -> None:
+        count = self._script.let(self._script.call(fp8.scale_count, scale, self._sizes[fp8.SCALES[key]]))
+        self._script.require(count, f"{count} == 1 or {scale}.is_contiguous()")
+        self._add_reach(key, DTYPES[argument.dtype].itemsize, [count], [])
+        self._layouts[key] = _layout([count], [1])
 
     def _read_mask(self, argument: Argument, mask: str, sizes: str) -> None:
         script = self._script

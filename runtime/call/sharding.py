@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fmhagen.runtime.call import dropout, masks
+from fmhagen.runtime.call import dropout, fp8, masks
 from fmhagen.runtime.call.declared import DECLARE, Declared, by_key
 from fmhagen.runtime.call.layout import Layout
 from fmhagen.runtime.interface import Argument, Sizes
@@ -29,6 +29,7 @@ def _on_shards(_: Any, op: Any, types: Any, arguments: Sequence[Any], options: d
     mesh, declared = given["q"].device_mesh, DECLARE[op](plain, options)
     if masks.KEY in given:
         declared = _with_mask_dims(declared, given[masks.KEY].shape)
+    declared = _with_scale_dims(declared, given)
     sizes = declared.sizes(given)
     cuts = _cuts(given, declared, sizes)
     shards = {  # torch 2.11 cannot redistribute a tensor that requires grad while gradients are off
@@ -72,6 +73,13 @@ def _with_mask_dims(declared: Declared, shape: Sequence[int]) -> Declared:
     own = usual._replace(dims=tuple("shared" if size == 1 else dim for dim, size in named)[::-1])
     outputs = [own if each is usual else each for each in declared.outputs]
     return declared._replace(inputs={**declared.inputs, masks.KEY: own}, outputs=outputs)
+
+
+def _with_scale_dims(declared: Declared, given: Mapping[str, DTensor]) -> Declared:
+    """A scale a head is cut with the heads, and a single one is not."""
+    by_head = [key for key in fp8.SCALES if key in given and key in declared.inputs and given[key].numel() > 1]
+    own = {key: declared.inputs[key]._replace(dims=(fp8.SCALES[key],)) for key in by_head}
+    return declared._replace(inputs={**declared.inputs, **own})
 
 
 def _cuts(given: Mapping[str, DTensor], declared: Declared, sizes: Sizes) -> list[Cut]:

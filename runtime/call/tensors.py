@@ -55,13 +55,17 @@ def writable_layout(name: str, out: torch.Tensor, argument: Argument) -> Layout:
     """How the kernel writes a tensor. A copy would hide its cost, so there is none."""
     layout = in_place(out, argument)
     if layout is None:
-        raise ValueError(
-            f"{name} cannot be written in place: its last stride must be 1, and its address and other strides "
-            f"multiples of {TMA_ALIGNMENT} bytes, but it has strides {out.stride()} and address {out.data_ptr():#x}"
-        )
+        raise not_in_place(f"{name} cannot be written in place", out)
     if overlaps_itself(out):
         raise ValueError(f"{name} overlaps itself: it has shape {tuple(out.shape)} and strides {out.stride()}")
     return layout
+
+
+def not_in_place(fault: str, tensor: torch.Tensor) -> ValueError:
+    return ValueError(
+        f"{fault}: its last stride must be 1, and its address and other strides multiples of {TMA_ALIGNMENT} bytes, "
+        f"but it has strides {tensor.stride()} and address {tensor.data_ptr():#x}"
+    )
 
 
 def reaches_of(given: Tensors) -> list[Reach]:
@@ -88,9 +92,11 @@ def _no_memory(key: str) -> ValueError:
     )
 
 
-def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor]]) -> None:
+def check_apart(out: torch.Tensor, inputs: Iterable[tuple[str, torch.Tensor | None]]) -> None:
     start, end = _extent(out)
     for name, tensor in inputs:
+        if tensor is None:  # a scale that is left out
+            continue
         first, last = _extent(tensor)
         if first < end and start < last:
             raise ValueError(f"out overlaps the memory that {name} spans: give it memory of its own")
