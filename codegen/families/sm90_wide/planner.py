@@ -6,7 +6,7 @@ from ...model.allocator import Request, allocate, place
 from ...model.attention import Attention
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.rules import choose, rescale_threshold
-from ...model.warps import Channel, Party, Role, barrier_requests
+from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
@@ -113,9 +113,13 @@ def _channels(attention: Attention, stages: int, cluster: int) -> tuple[Channel,
     readers = _k_warps(attention) + (not attention.v_is_k) + SCORE.warps + OUTPUT.warps
     dealing = dealing_channels(attention, LOAD, readers, cluster)
     if attention.v_is_k:
-        return *dealing, p, Channel("k", stages, Party(LOAD, "role", times=_k_warps(attention)), output)
-    k = Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster))
-    return *dealing, p, k, Channel("v", stages, tma, output)
+        rings = [Channel("k", stages, Party(LOAD, "role", times=_k_warps(attention)), output)]
+    else:
+        rings = [Channel("k", stages, tma, Party(SCORE, "warp", ctas=cluster)), Channel("v", stages, tma, output)]
+    if attention.kv_dtype:
+        wideners = Party(OUTPUT, "warp"), Party(OUTPUT, "warp", teams=2)
+        rings = [each for widener, ring in zip(wideners, rings, strict=False) for each in widened_by(widener, ring)]
+    return *dealing, p, *rings
 
 
 def _requests(attention: Attention, stages: int, cluster: int) -> list[Request]:
