@@ -35,7 +35,7 @@ RULES = {
     "MMA_RACES_ACCESS": "issued an MMA on TMEM column {0} while warp {1} has a load or store of it in flight",
     "MMA_RACES_MMA": "issues an MMA into TMEM columns [{0}, {1}) that conflicts with an unordered MMA in flight",
     "MMA_LANES": "issues an MMA that does not cover all 128 TMEM lanes, which the emulator does not model",
-    "INSTRUCTION_DESCRIPTOR": "gives the instruction descriptor {0:#x}: not a dense 16-bit MMA of a modelled shape",
+    "INSTRUCTION_DESCRIPTOR": "gives the instruction descriptor {0:#x}: not a dense MMA of a modelled type and shape",
     "MATRIX_DESCRIPTOR": "gives the matrix descriptor {0:08x}:{1:08x}, in which a fixed or unmodelled field is wrong",
     "SWIZZLE_ALIGNMENT": "gives an MMA operand at SMEM byte {0}, which is not in the first row of a swizzle pattern",
     "SMEM_OUT_OF_BOUNDS": "gives an MMA operand at SMEM bytes [{0}, {1}], which leave the CTA's SMEM",

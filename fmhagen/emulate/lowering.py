@@ -118,7 +118,7 @@ def _finish_accesses(op: Instruction) -> str:
     return call("emu_finish_accesses", CTA, str(int("::st" in op.opcode)))
 
 
-@_lowers(r"tcgen05\.mma(\.cta_group::[12]|\.ws\.cta_group::1)\.kind::f16(\.collector::(a|b0)::discard)?")
+@_lowers(r"tcgen05\.mma(\.cta_group::[12]|\.ws\.cta_group::1)\.kind::(f16|f8f6f4)(\.collector::(a|b0)::discard)?")
 def _mma(op: Instruction) -> str:
     d, a, b, shape, *rest = op.operands
     lane_masks = _elements(rest.pop(0)) if rest[0].startswith("{") else []
@@ -129,7 +129,7 @@ def _mma(op: Instruction) -> str:
     text += _address(a, "emu_t") + "cvt.u64.u32 emu_a, emu_t; " if in_tmem else f"mov.b64 emu_a, {a}; "
     text += "".join(f"or.b32 emu_off, emu_off, {mask}; " for mask in lane_masks)
     text += f"mov.b32 emu_add, {rest[0]}; " if rest[0].isdigit() else f"selp.b32 emu_add, 1, 0, {rest[0]}; "
-    form = str(in_tmem + 2 * (".ws." in op.opcode))
+    form = str(in_tmem + 2 * (".ws." in op.opcode) + 4 * ("f8f6f4" in op.opcode))
     return text + call("emu_mma", CTA, "emu_at", "emu_a", form, b, shape, "emu_off", "emu_add", wide=(0, 2, 4))
 
 

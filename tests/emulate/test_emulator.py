@@ -41,6 +41,7 @@ def user(body="", **options):
         "tcgen05.mma.sp.cta_group::2.kind::f16 [%r0], %d0, %d1, [%r2], %r1, %p;",
         "tcgen05.mma.ws.cta_group::1.kind::f16.collector::b0::fill [%r0], %d0, %d1, %r1, %p;",
         "tcgen05.mma.cta_group::1.kind::tf32 [%r0], %d0, %d1, %r1, %p;",
+        "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%r0], %d0, %d1, %r1, [%r2], [%r3], %p;",
         "mbarrier.test_wait.parity.shared.b64 %p, [%r0], 0;",
         "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.cta_group::2;",
     ],
@@ -88,6 +89,20 @@ def test_a_mask_of_columns_is_refused_unless_it_hides_none():
     assert "emu_mma" in retarget(HEADER + user(mma.format(0))).ptx
     with pytest.raises(KernelError, match="mask of columns"):
         retarget(HEADER + user(mma.format("%d2")))
+
+
+@pytest.mark.parametrize(
+    ("opcode", "a", "form"),
+    [
+        ("cta_group::1.kind::f16", "[%r2]", 1),
+        ("cta_group::2.kind::f8f6f4", "%d0", 4),
+        ("ws.cta_group::1.kind::f8f6f4", "[%r2]", 7),
+    ],
+)
+def test_the_device_code_is_told_the_form_of_an_mma(opcode, a, form):
+    result = retarget(HEADER + user(f"tcgen05.mma.{opcode} [%r0], {a}, %d1, %r1, %p;"))
+    assert f"[emu_p3], {form}; " in result.ptx
+    assert assemble(result).startswith(b"\x7fELF")
 
 
 def test_a_pairs_load_counts_at_the_barrier_of_the_cta_that_it_fills():

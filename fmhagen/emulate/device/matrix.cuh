@@ -3,21 +3,22 @@
 #include "state.cuh"
 
 // An operand in SMEM, as its matrix descriptor and the ISA's canonical layouts describe it.
+// K-major FP8 is read as 16-bit values, of two each. So only an MN-major operand has values of one byte.
 struct Matrix {
-  u32 start, leading, stride, row_bytes;
+  u32 start, leading, stride, row_bytes, value_bytes;
   bool mn_major;
 
-  __device__ Matrix(u64 descriptor, bool mn_major)
+  __device__ Matrix(u64 descriptor, bool mn_major, bool is_fp8)
       : start((descriptor & 0x3fff) * 16), leading((descriptor >> 16 & 0x3fff) * 16),
         stride((descriptor >> 32 & 0x3fff) * 16), row_bytes(descriptor >> 62 ? 256 >> (descriptor >> 62) : 16),
-        mn_major(mn_major) {}
+        value_bytes(mn_major && is_fp8 ? 1 : 2), mn_major(mn_major) {}
 
   __device__ u32 swizzle_bits(u32 address) const { return address >> 7 & (row_bytes / 16 - 1); }
 
   __device__ u32 before_swizzle(u32 mn, u32 k) const {
     bool swizzled = row_bytes > 16;
     if (!mn_major) return start + mn % 8 * row_bytes + mn / 8 * stride + k % 8 * 2 + k / 8 * (swizzled ? 16 : leading);
-    u32 atom = mn * 2 >> (__ffs(row_bytes) - 1), within = mn * 2 & (row_bytes - 1);
+    u32 atom = mn * value_bytes >> (__ffs(row_bytes) - 1), within = mn * value_bytes & (row_bytes - 1);
     return start + within + k % 8 * row_bytes + (swizzled ? atom * leading + k / 8 * stride : atom * stride + k / 8 * leading);
   }
 
@@ -26,7 +27,21 @@ struct Matrix {
     return plain ^ swizzle_bits(plain) << 4;
   }
 
-  __device__ u32 last_byte(u32 extent) const { return before_swizzle(extent - 1, 15) + 1; }
+  __device__ u32 last_byte(u32 extent) const { return before_swizzle(extent - 1, 32 / value_bytes - 1) + value_bytes - 1; }
+
+  // ldmatrix cannot transpose bytes. Each lane collects those that it would get of a K-major operand.
+  __device__ void load_bytes(u32 rank, u32 mn, u32& low_k, u32& high_k) const {
+    auto four_from = [&](u32 k) {
+      u32 word = 0, byte;
+      for (u32 i = 0; i < 4; i++) {
+        u32 at = rank << 24 | address(mn + lane_index() / 4, k + lane_index() % 4 * 4 + i);
+        asm volatile("ld.shared::cluster.u8 %0, [%1];" : "=r"(byte) : "r"(at) : "memory");
+        word |= byte << 8 * i;
+      }
+      return word;
+    };
+    low_k = four_from(0), high_k = four_from(16);
+  }
 
   // The 8 x 8 block at (mn, k) in mma.sync's fragment layout, for each of two values of k.
   __device__ void load(u32 mn, u32& low_k, u32& high_k) const {
@@ -54,5 +69,5 @@ struct Matrix {
   }
 };
 
-__device__ inline Matrix matrix_a(const Command& mma) { return Matrix(mma.a, mma.shape >> 15 & 1); }
-__device__ inline Matrix matrix_b(const Command& mma) { return Matrix(mma.b, mma.shape >> 16 & 1); }
+__device__ inline Matrix matrix_a(const Command& mma) { return Matrix(mma.a, mma.shape >> 15 & 1, mma.is_fp8); }
+__device__ inline Matrix matrix_b(const Command& mma) { return Matrix(mma.b, mma.shape >> 16 & 1, mma.is_fp8); }

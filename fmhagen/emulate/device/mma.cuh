@@ -1,11 +1,15 @@
-// tcgen05.mma of kind::f16, tcgen05.cp and tcgen05.commit. The issuing thread checks them and queues them.
+// tcgen05.mma of kind::f16 and kind::f8f6f4, tcgen05.cp and tcgen05.commit. The issuing thread checks and queues them.
 #pragma once
 #include "matrix.cuh"
 #include "tensor_memory.cuh"
 
+// The bits of an instruction descriptor that choose bf16 over fp16, or e5m2 over e4m3, for both A and B.
+constexpr u32 SECOND_TYPE = 1 << 7 | 1 << 10;
+
 // Only these follow one another in the ISA's pipeline. Any other two MMAs may run in either order.
 __device__ inline bool are_pipelined(const Command& first, const Command& second) {
-  return first.kind < Command::COPY && first.kind == second.kind && first.target == second.target && first.shape == second.shape;
+  return first.kind < Command::COPY && first.kind == second.kind && first.target == second.target &&
+         first.shape == second.shape && first.is_fp8 == second.is_fp8;
 }
 
 __device__ inline void check_matrix(Cta* cta, u64 descriptor, Matrix matrix, u32 extent) {
@@ -19,12 +23,12 @@ __device__ inline void check_matrix(Cta* cta, u64 descriptor, Matrix matrix, u32
 
 // The shapes that a peer's kernel has calibrated: 128 rows a CTA, and 64 in a pair or with .ws.
 __device__ inline void check_shape(Cta* cta, const Command& mma, bool is_ws) {
-  constexpr u32 BF16 = 1 << 7 | 1 << 10, TRANSPOSE_A = 1 << 15, TRANSPOSE_B = 1 << 16, N = 63 << 17, M = 31 << 24;
-  constexpr u32 FP32_RESULT = 1 << 4;
-  u32 free_bits = M | N | TRANSPOSE_B | (mma.kind == Command::MMA_FROM_SMEM ? TRANSPOSE_A : 0);
+  constexpr u32 FP32_RESULT = 1 << 4, TRANSPOSE_A = 1 << 15, TRANSPOSE_B = 1 << 16, N = 63 << 17, M = 31 << 24;
+  u32 free_bits = M | N | TRANSPOSE_B | (mma.kind == Command::MMA_FROM_SMEM && !mma.is_fp8 ? TRANSPOSE_A : 0);
+  u32 n_step = (mma.is_fp8 && mma.shape & TRANSPOSE_B ? 16 : 8) << PAIRED;
   u32 rest = (mma.shape & ~free_bits) ^ FP32_RESULT, n = mma_n(mma.shape), rows = mma_rows(mma.shape);
   bool fits = is_ws ? rows == 64 && n >= 64 && __popc(n) == 1 : rows == 128 || (PAIRED && rows == 64);
-  bool known = (rest == 0 || rest == BF16) && fits && n && n <= 256 && n % (8 << PAIRED) == 0;
+  bool known = (rest == 0 || rest == SECOND_TYPE) && fits && n && n <= 256 && n % n_step == 0;
   require(cta, known, INSTRUCTION_DESCRIPTOR, mma.shape);
 }
 
@@ -65,12 +69,12 @@ __device__ inline void check_and_enqueue(Cta* cta, const Command& command) {
   enqueue(cta, command);
 }
 
-// `form` has a bit for A in TMEM, and one above it for .ws.
+// `form` has a bit for A in TMEM, one above it for .ws, and then one for kind::f8f6f4.
 HOOK void emu_mma(Cta* cta, u32 d, u64 a, u32 form, u64 b, u32 shape, u32 disabled_lanes, u32 accumulate) {
   require_one_lane(cta);
   before_tensor_operation(cta);
   bool a_in_tmem = form & 1;
-  Command mma{a_in_tmem ? Command::MMA_FROM_TMEM : Command::MMA_FROM_SMEM, d, shape, accumulate, a, b};
+  Command mma{a_in_tmem ? Command::MMA_FROM_TMEM : Command::MMA_FROM_SMEM, d, shape, accumulate != 0, (form & 4) != 0, a, b};
   check_shape(cta, mma, form & 2);
   require(cta, !disabled_lanes && !(d >> 16) && !(a_in_tmem && a >> 16), MMA_LANES);
   if (a_in_tmem) require_allocated(cta, read_by(mma));
@@ -79,11 +83,11 @@ HOOK void emu_mma(Cta* cta, u32 d, u64 a, u32 form, u64 b, u32 shape, u32 disabl
   check_and_enqueue(cta, mma);
 }
 
-// 16 values of each of 128 rows, from SMEM.
+// 32 bytes of each of 128 rows, from SMEM.
 HOOK void emu_copy(Cta* cta, u32 target, u64 source) {
   require_one_lane(cta);
   before_tensor_operation(cta);
-  Command copy{Command::COPY, target, 0, 0, 0, source};
+  Command copy{Command::COPY, target, 0, false, false, 0, source};
   require(cta, !(target >> 16), MMA_LANES);
   check_matrix(cta, source, matrix_b(copy), TMEM_LANES);
   check_and_enqueue(cta, copy);

@@ -18,7 +18,7 @@ constexpr u32 MBARRIER_SLOTS = 256;
 constexpr u32 NAMED_BARRIERS = 16;
 constexpr u32 QUEUE_SLOTS = 256;
 constexpr u32 BULK_STORE_SLOTS = 4;
-constexpr u32 POISON = 0x7fc07fc0;  // NaN as fp32, and as a pair of bf16 or of fp16
+constexpr u32 POISON = 0x7fc07fc0;  // NaN as fp32, as a pair of bf16 or of fp16, and in every other FP8 value
 
 // `peek` and `poke` order nothing else, which in a pair makes them far cheaper.
 template <int SCOPE> struct Word {
@@ -69,7 +69,7 @@ struct Command {
   enum Kind : u32 { MMA_FROM_SMEM, MMA_FROM_TMEM, COPY, COMMIT } kind;
   u32 target;  // the first column written, or the commit's mbarrier
   u32 shape;   // the instruction descriptor, or a bit for each CTA that a commit signals
-  u32 accumulate;
+  bool accumulate, is_fp8;
   u64 a, b;  // matrix descriptors; A's first column if it is in TMEM
 };
 

@@ -25,13 +25,33 @@ __device__ inline void check_operands_ready(Cta* cta, const Command& mma) {
   check_fenced(cta, matrix_b(mma), mma_n(mma.shape) >> PAIRED);
 }
 
-__device__ inline void multiply_add(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], bool is_bf16) {
+__device__ inline void multiply_add_16(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], bool is_bf16) {
 #define MMA_SYNC(type)                                                                                                 \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if (is_bf16) MMA_SYNC("bf16");
   else MMA_SYNC("f16");
 #undef MMA_SYNC
+}
+
+// Two of the four FP8 values in each word, as fp16, which holds them exactly.
+template <int WORDS> __device__ inline void widen(const u32 (&narrow)[WORDS], u32 half, bool is_e5m2, u32 (&wide)[WORDS]) {
+  for (u32 i = 0; i < WORDS; i++) {
+    unsigned short pair = narrow[i] >> 16 * half;
+    if (is_e5m2) asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(wide[i]) : "h"(pair));
+    else asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide[i]) : "h"(pair));
+  }
+}
+
+// Hopper's own FP8 MMA would truncate the sums. The two in fp16 take K in another order, the same in A and B.
+__device__ inline void multiply_add(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], const Command& mma) {
+  if (!mma.is_fp8) return multiply_add_16(d, a, b, mma.shape & SECOND_TYPE);
+  for (u32 half = 0; half < 2; half++) {
+    u32 wide_a[4], wide_b[2];
+    widen(a, half, mma.shape & SECOND_TYPE, wide_a);
+    widen(b, half, mma.shape & SECOND_TYPE, wide_b);
+    multiply_add_16(d, wide_a, wide_b, false);
+  }
 }
 
 __device__ inline void load_a(Cta* cta, const Command& mma, u32 first_lane, u32 (&a)[4]) {
@@ -48,7 +68,8 @@ __device__ inline void load_a(Cta* cta, const Command& mma, u32 first_lane, u32 
 // Each CTA of a pair holds half of B.
 __device__ inline void load_b(const Command& mma, u32 n, u32 (&b)[2]) {
   u32 half = mma_n(mma.shape) / 2, rank = PAIRED && n >= half;
-  if (rank == own_rank()) matrix_b(mma).load(n - rank * half, b[0], b[1]);
+  if (matrix_b(mma).value_bytes == 1) matrix_b(mma).load_bytes(rank, n - rank * half, b[0], b[1]);
+  else if (rank == own_rank()) matrix_b(mma).load(n - rank * half, b[0], b[1]);
   else matrix_b(mma).load_from_peer(n - rank * half, b[0], b[1]);
 }
 
@@ -77,8 +98,8 @@ __device__ inline void run_strip(Cta* cta, u32 first, u32 count, u32 first_colum
     for (u32 block = 0; block < 4; block++) load_b(mma, first_n + min(block, blocks - 1) * 8, b[block]);
 #pragma unroll
     for (u32 block = 0; block < 4; block++) {
-      multiply_add(sums[block][0], a[0], b[block], mma.shape >> 7 & 1);
-      multiply_add(sums[block][1], a[1], b[block], mma.shape >> 7 & 1);
+      multiply_add(sums[block][0], a[0], b[block], mma);
+      multiply_add(sums[block][1], a[1], b[block], mma);
     }
   }
   for_each_cell([](float& sum, float& cell) { cell = sum; });

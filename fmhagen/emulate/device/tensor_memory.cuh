@@ -22,7 +22,7 @@ __device__ inline Columns written_by(const Command& command) {
   return {command.target, mma_n(command.shape) * mma_rows(command.shape) / TMEM_LANES};
 }
 
-// A holds 16 values a row, two to a column.
+// A holds 32 bytes a row, four to a column.
 __device__ inline Columns read_by(const Command& command) {
   return {u32(command.a), command.kind == Command::MMA_FROM_TMEM ? 8u : 0u};
 }
