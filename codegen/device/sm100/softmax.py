@@ -8,7 +8,7 @@ from cutlass import Float32, Int32, Uint32
 
 from ..common.hiding import keep_elements
 from ..common.rows import to_output
-from ..common.scale import is_huge, logit_of
+from ..common.scale import Scale, is_huge, logit_of, split_scale
 
 
 def span(values: cute.Tensor, start: int, count: int) -> cute.Tensor:
@@ -31,6 +31,12 @@ def counting_up(count: int) -> cute.TensorSSA:
 def scaled(values: cute.Tensor, factor: Float32, dtype: type = Float32) -> cute.Tensor:
     products = cute.arch.mul_packed_f32x2(values.load(), cute.full(values.shape, factor, Float32))
     return in_registers(to_output(products, dtype), dtype)
+
+
+def split_in_warp(scale: Float32) -> Scale:
+    """Each row may have its own, but a warp must take one path. `early` is 1 in a row that did not need it."""
+    own = split_scale(scale)
+    return own._replace(is_early=cute.arch.vote_any_sync(own.is_early))
 
 
 class ThreadRow(NamedTuple):

@@ -34,13 +34,13 @@ class Ring:
     slot_bytes: int
 
     def depth(self, shape: Shape) -> int:
-        """The columns that Q K' covers."""
-        return shape.attention.padded_qk if self.k_parts > 1 else shape.attention.depth_qk
+        """The 16-bit columns that Q K' covers."""
+        return shape.padded_qk if self.k_parts > 1 else shape.depth_qk
 
 
 def ring_of(shape: Shape) -> Ring:
     """Whole tiles, unless K is so much wider than V that slots of its size would be few and half empty."""
-    width, element = shape.attention.padded_qk, shape.attention.element
+    width, element = shape.padded_qk, shape.attention.element
     block, k_keys = element.swizzle_columns, shape.tile_kv // shape.ctas
     v_keys, v_columns = shape.tile_kv, round_up(shape.pv_mma_columns // shape.ctas, block)
     if shape.shared_slots:
@@ -179,9 +179,9 @@ def _smem_requests(
         *[Request("factors", lanes, ring_key, shape.teams, _CELL_BYTES)] * (not a.pointwise),
         *[Request("mailbox", lanes, ring_key, align=_CELL_BYTES)] * (shape.row_threads == 2 and not a.pointwise),
         *[board_request(a)] * (a.order != "static"),
-        *barrier_requests(sorted(channels, key=lambda channel: channel.name == "kv")),
+        *barrier_requests(sorted(channels, key=lambda channel: channel.name.startswith("kv"))),
         Request("tmem_address", _CELL_BYTES, ring_key, align=_CELL_BYTES),
-        Request("q", shape.rows * width * a.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),
+        Request("q", shape.rows * width * shape.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),
     ]
     if shape.p_source == "smem":
         p_bytes = shape.rows * width * round_up(shape.tile_kv, a.element.swizzle_columns)

@@ -8,7 +8,7 @@ from ...model.attention import Attention
 from ...model.hardware import ARCHITECTURES, MMA_MAX_N, WARPGROUP_WARPS
 from ...model.plan import Plan
 from ...model.rules import first_accepted, refuse_if_set, rescale_threshold
-from ...model.warps import Channel, Party, Role
+from ...model.warps import Channel, Party, Role, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import dealing_channels
@@ -39,7 +39,11 @@ class Sm100Plan(Plan):
 
     @property
     def qk_columns(self) -> int:
-        return self.ring.depth(self.shape)
+        return self.ring.depth(self.shape) * (2 if self.fp8_qk else 1)
+
+    @property
+    def fp8_qk(self) -> bool:
+        return self.attention.q_dtype is not None
 
     @property
     def pv_columns(self) -> int:
@@ -141,7 +145,7 @@ def _polynomial_exp2(spec: Spec, shape: Shape) -> float:
         refuse_if_set(("softmax", "polynomial_exp2"), asked, "`function: relu` has no exponentials")
         return 0.0
     if asked is None:
-        columns = shape.attention.padded_qk + shape.o_columns * shape.row_threads
+        columns = shape.padded_qk + shape.o_columns * shape.row_threads
         return 1 / 8 if 2 * columns * rates.exponentials <= rates.flops else 0.0
     pairs = round(asked * _POLYNOMIAL_STEPS)
     if asked and not pairs:
@@ -154,36 +158,50 @@ def _polynomial_exp2(spec: Spec, shape: Shape) -> float:
 
 
 def _roles(shape: Shape) -> tuple[Role, ...]:
-    a, is_long = shape.attention, shape.tile_kv // shape.row_threads > 128
-    softmax, correction, other = (200, 64, 48) if shape.teams == 2 else (256, 112, 136) if is_long else (216, 128, 160)
+    """FP8 is widened by a warpgroup. Two teams leave no registers for one, so there the spare warps do it."""
+    a, (softmax, correction, other) = shape.attention, _registers(shape)
     correction_warp, deals = shape.teams * WARPGROUP_WARPS, a.order != "static"
-    mma_warp = correction_warp + WARPGROUP_WARPS
+    widen_warp, spare = correction_warp + WARPGROUP_WARPS, 2 - deals
+    wideners = 0 if not a.kv_dtype else WARPGROUP_WARPS if shape.teams == 1 else spare
+    mma_warp, idle = widen_warp + wideners, (spare - wideners) % WARPGROUP_WARPS
     threads = "one thread" if shape.row_threads == 1 else "two threads"
     finishing = "rescales O, and writes it out" if a.has_maximum else "writes O out"
     issuing = "issues Q K' and P V" if shape.ctas == 1 else "issues the pair's MMAs, or reports the second CTA's loads"
-    return (
+    widening = f"turns {'V' if a.q_dtype else 'K and V'} from FP8 into 16 bits, in the ring"
+    roles = (
         Role("softmax", 0, correction_warp, softmax, f"turns S into P, {threads} to a row"),
         Role("correction", correction_warp, WARPGROUP_WARPS, correction, finishing),
+        Role("widen", widen_warp, wideners, other, widening),
         Role("mma", mma_warp, 1, other, f"{issuing}; owns TMEM"),
         Role("load", mma_warp + 1, 1, other, "loads Q, K and V by TMA"),
-        *[Role("deal", mma_warp + 2, 1, other, "draws the tiles, and posts them")] * deals,
-        Role(
-            "idle", mma_warp + 2 + deals, 2 - deals, other, "fill the warpgroup, which gives up its registers together"
-        ),
+        Role("deal", mma_warp + 2, int(deals), other, "draws the tiles, and posts them"),
+        Role("idle", mma_warp + 2 + deals, idle, other, "fill the warpgroup, which gives up its registers together"),
     )
+    return tuple(role for role in roles if role.warps)
+
+
+def _registers(shape: Shape) -> tuple[int, int, int]:
+    """Of a softmax thread, a correction thread and any other."""
+    is_long = shape.tile_kv // shape.row_threads > 128
+    if shape.teams == 2:
+        return 200, 64, 48
+    if shape.attention.kv_dtype:
+        return (256, 80, 88) if is_long else (216, 104, 96)
+    return (256, 112, 136) if is_long else (216, 128, 160)
 
 
 def _channels(shape: Shape, roles: tuple[Role, ...], tmem: MemoryMap, kv_stages: int) -> tuple[Channel, ...]:
-    """The counts are the leader's, where both CTAs of a pair signal."""
+    """The counts are the leader's, where both CTAs of a pair signal. The kernel adds the second's reports of loads."""
     a, role, teams, ctas = shape.attention, {role.name: role for role in roles}, shape.teams, shape.ctas
-    load, mma = Party(role["load"], "role", ctas=ctas), Party(role["mma"], "role")
+    load, mma = Party(role["load"], "role"), Party(role["mma"], "role")
     softmax, correction = Party(role["softmax"], "thread", teams, ctas), Party(role["correction"], "thread", ctas=ctas)
     factor = Channel("factor", teams, Party(role["softmax"], "thread", teams), Party(role["correction"], "thread"))
+    kv = Channel("kv", kv_stages, load, mma)
     return (
         *(dealing_channels(a, role["deal"], role["load"].end_warp, ctas) if "deal" in role else ()),
         Channel("q", teams, load, mma),
         *[Channel("q_copy", teams, mma, mma)] * ("q" in tmem),
-        Channel("kv", kv_stages, load, mma),
+        *(widened_by(Party(role["widen"], "warp"), kv) if a.kv_dtype else [kv]),
         # With P inside it, an S is in use until the P V that reads it has finished.
         Channel("s", tmem["s"].stages, mma, mma if _has_p_in_s(tmem) else softmax),
         Channel("p", (tmem["p"].stages if "p" in tmem else teams) * shape.p_parts, softmax, mma),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.allocator import round_up
-from ...model.attention import Attention
+from ...model.attention import FP8_COLUMNS, Attention
 from ...model.hardware import MMA_MAX_N, TMEM_LANES
 from ...model.rules import choose, refuse_if_set
 from ...spec.errors import Fix, Refusal
@@ -14,6 +14,7 @@ from ..pattern import MASK_KEYS
 HALF_ROWS = TMEM_LANES // 2
 WS_COLUMNS = (256, 128, 64)  # what one CTA's MMA of 64 rows can have
 SLOT_ELEMENTS = 128 * 128  # with 64 rows, K and V are cut into parts of up to so many
+_WIDENED_KEYS = 64  # a slot may hold half of a tile, and four warps each widen eight rows at a time
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,24 @@ class Shape:
         return TMEM_LANES // self.rows
 
     @property
+    def stored_qk(self) -> int:
+        """The 16-bit columns of Q and K as their MMAs read them. In FP8 each is a pair of values."""
+        return self.attention.head_dim_qk // (2 if self.attention.q_dtype else 1)
+
+    @property
+    def padded_qk(self) -> int:
+        return round_up(self.stored_qk, self.attention.element.swizzle_columns)
+
+    @property
+    def depth_qk(self) -> int:
+        return round_up(self.stored_qk, self.attention.element.mma_depth)
+
+    @property
     def pv_mma_columns(self) -> int:
-        """Those of one MMA. With 64 rows, P V may take several."""
+        """Those of one MMA. With 64 rows, P V may take several. Each CTA's share starts at a multiple of 16 bytes."""
         if self.row_threads == 1 or self.ctas == 2:
             mmas = -(-self.tile_v // MMA_MAX_N) if self.row_threads == 2 else 1
-            return round_up(-(-self.tile_v // mmas), 16)
+            return round_up(-(-self.tile_v // mmas), FP8_COLUMNS * self.ctas if self.attention.kv_dtype else 16)
         even = [columns for columns in WS_COLUMNS if self.attention.padded_v % columns == 0]
         return next(columns for columns in even if self.shared_slots or columns * self.tile_kv <= SLOT_ELEMENTS)
 
@@ -83,7 +97,7 @@ def shapes(spec: Spec, attention: Attention) -> Iterator[Shape]:
             message = f"a planned order takes V whole, and {where} this one is in slices of {tile_v} columns"
             raise Refusal(("schedule", "order"), message, fixes=fixes)
         tiles_kv = _tiles_kv(spec, attention, ctas, folded)
-        if attention.v_is_k and ctas == 1 and tile_v == attention.head_dim_v:
+        if attention.v_is_k and not attention.q_dtype and ctas == 1 and tile_v == attention.head_dim_v:
             # With fewer than three slots Q K' cannot go ahead of P V, which a pinned layout counts on.
             for slots in [3] if _is_pinned(spec) else [3, 2]:
                 yield from (Shape(attention, 1, tile_q, kv, tile_v, q_source, p_source, slots) for kv in tiles_kv)
@@ -97,6 +111,10 @@ def _is_pinned(spec: Spec) -> bool:
     return any((*keys, spec.schedule.cluster, spec.tmem.regions)) and not says_more
 
 
+def _widens_k(attention: Attention) -> bool:
+    return bool(attention.kv_dtype and not attention.q_dtype)
+
+
 def _heights(spec: Spec, attention: Attention) -> Sequence[int]:
     """Two Q tiles hide each other's softmax, if both have room for an O and the ring keeps room to load ahead."""
     if spec.tiler.q is not None:
@@ -107,11 +125,13 @@ def _heights(spec: Spec, attention: Attention) -> Sequence[int]:
         return [HALF_ROWS]
     if attention.splits_keys:  # seldom has the rows to fill two
         return [TMEM_LANES]
+    if _widens_k(attention):  # two would leave no registers for a warpgroup to do that
+        return [TMEM_LANES]
     return [2 * TMEM_LANES, TMEM_LANES] if width <= 128 and attention.padded_qk <= 192 else [TMEM_LANES]
 
 
 def _ctas(spec: Spec, attention: Attention, tile_q: int) -> int:
-    """A pair halves what each CTA loads and reads of K and V. FlashAttention-4 and FFPA use one where this does."""
+    """A pair halves each CTA's work on K and V. In 16 bits, FlashAttention-4 and FFPA use one where this does."""
     key, asked = ("schedule", "cta_group"), spec.schedule.cta_group
     if spec.schedule.cluster == 2 and asked is None:
         message = f"`schedule.cluster` must be 1 on {spec.arch}, where `cta_group` pairs CTAs"
@@ -123,7 +143,8 @@ def _ctas(spec: Spec, attention: Attention, tile_q: int) -> int:
     else:
         is_wide = attention.head_dim_v > 192 and (tile_q == HALF_ROWS or attention.head_dim_v <= MMA_MAX_N)
         is_plain = not (attention.masked or attention.listed or attention.ragged_keys)
-        pays = is_wide or (is_plain and attention.padded_v == 128 and attention.padded_qk in (128, 192))
+        is_usual = is_plain and attention.padded_v == 128 and attention.padded_qk in (128, 192)
+        pays = is_wide or is_usual or _widens_k(attention)
         is_open = not (_is_pinned(spec) or attention.v_is_k or spec.schedule.cluster == 1)
         allowed, where = [2, 1] if pays and is_open else [1, 2], f"on {spec.arch}"
     ctas = choose(key, asked, allowed, where)[0]
@@ -140,7 +161,9 @@ def _tiles_kv(spec: Spec, attention: Attention, ctas: int, folded: bool) -> Sequ
     if folded and ctas == 1:
         return choose(key, asked, WS_COLUMNS, "for one CTA with 64 rows")
     step, cause = 16, f"on {spec.arch}"
-    if attention.looks_up:
+    if attention.kv_dtype:
+        step, cause = _WIDENED_KEYS, "with FP8"
+    elif attention.looks_up:
         step, cause = MASK_KEYS << folded, "with `where`, a mask tensor or `indices`"
     elif attention.page == 1 and ctas == 2:
         step, cause = 32, "for a pair that gathers pages"

@@ -10,6 +10,8 @@ from fmhagen.codegen.spec.errors import SpecError
 
 LATENT = {"qk": 576, "v": 512}
 PINNED = {"s": {"at": 0}, "p": {"at": 32, "reuses": "s"}, "o": {"at": 128}}
+FP8_CACHE = {"kv_dtype": "e4m3"}
+ALL_FP8 = {"kv_dtype": "e4m3", "q_dtype": "e4m3"}
 
 
 @pytest.fixture
@@ -155,9 +157,10 @@ def test_every_multiple_of_8_plans_with_a_ring_that_can_load_ahead(spec):
         assert plan.pv_columns >= head_dim
 
 
+@pytest.mark.parametrize("keys", [{}, FP8_CACHE, ALL_FP8, {**FP8_CACHE, "tiler": {"kv": 192}}])
 @pytest.mark.parametrize("head_dim", [128, 256])
-def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim):
-    plan = plan_file(spec(head_dim)).main
+def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim, keys):
+    plan = plan_file(spec(head_dim, **keys)).main
     at_launch = 65536 // plan.threads // 8 * 8
     assert sum(role.threads * role.registers for role in plan.roles) <= at_launch * plan.threads
     assert all((role.registers > at_launch) == (role.name == "softmax") for role in plan.roles)
@@ -166,6 +169,46 @@ def test_registers_are_handed_over_within_what_the_launch_has(spec, head_dim):
 @pytest.mark.parametrize(("source", "kv", "keys"), [("tmem", 64, 32), ("smem", 128, 64), ("smem", 64, 64)])
 def test_parts_of_p_never_share_a_row_of_smem(spec, source, kv, keys):
     assert plan_file(spec(operands={"p": source}, tiler={"kv": kv})).main.part_keys == keys
+
+
+@pytest.mark.parametrize(
+    ("keys", "ctas", "tile_q", "wideners"),
+    [
+        (FP8_CACHE, 2, 128, 4),
+        ({**FP8_CACHE, "decode": True}, 1, 64, 4),
+        ({**FP8_CACHE, "tiler": {"q": 256}}, 1, 256, 2),
+        (ALL_FP8, 2, 256, 2),
+        ({**ALL_FP8, "mask": "causal", "schedule": {"order": "dynamic"}}, 1, 256, 1),
+        ({**ALL_FP8, "schedule": {"order": "planned"}}, 1, 128, 4),
+    ],
+)
+def test_fp8_is_widened_by_a_warpgroup_or_by_the_warps_that_two_teams_leave(spec, keys, ctas, tile_q, wideners):
+    plan = plan_file(spec(**keys)).main
+    assert (plan.cta_group, plan.tile_q, plan.channel("kv").producer.arrivals) == (ctas, tile_q, wideners)
+    assert plan.threads == 512
+    assert all(role.end_warp == after.first_warp for role, after in itertools.pairwise(plan.roles))
+
+
+@pytest.mark.parametrize("types", [FP8_CACHE, ALL_FP8])
+@pytest.mark.parametrize("operands", [{}, {"v": "k"}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"decode": True}, {"schedule": {"order": "planned"}}, {"mask": {"indices": True}}]
+)
+def test_every_multiple_of_16_plans_in_fp8_with_slots_that_can_be_widened(spec, types, operands, keys):
+    for head_dim in [*range(16, 513, 16), LATENT]:
+        plan = plan_file(spec(head_dim, operands=operands, **types, **keys)).main
+        rows = 8 * plan.role("widen").warps
+        assert plan.ring.k_keys % rows == plan.ring.v_keys % rows == 0, head_dim
+        assert plan.shape.pv_mma_columns // plan.cta_group % 16 == 0, head_dim
+        assert plan.channel("kv").stages >= 2, head_dim
+
+
+@pytest.mark.parametrize(("types", "q_bytes", "loads_v"), [(FP8_CACHE, 64 * 512, False), (ALL_FP8, 64 * 256, True)])
+def test_a_k_that_is_multiplied_in_fp8_does_not_serve_as_v(spec, types, q_bytes, loads_v):
+    path = spec(256, decode=True, operands={"v": "k"}, **types)
+    plan = plan_file(path).main
+    assert (plan.smem["q"].size, plan.loads_v, plan.qk_columns) == (q_bytes, loads_v, 256)
+    assert ("f8f6f4" in module_text(path)) == plan.fp8_qk == loads_v
 
 
 def test_regions_are_packed_in_the_specs_order(spec):
@@ -190,6 +233,7 @@ def test_regions_are_packed_in_the_specs_order(spec):
         ({"tiler": {"q": 256}, "smem": {"kv": {"stages": 1}}}, "need 2 slots together"),
         ({"tiler": {"q": 192}}, "`tiler.q` must be 64, 128 or 256"),
         ({"tiler": {"kv": 72}}, "a multiple of 16 up to 256"),
+        ({"tiler": {"kv": 96}, **FP8_CACHE}, "a multiple of 64 up to 256 with FP8"),
         ({"tiler": {"kv": 80}, "mask": {"tensor": "bool"}}, "a multiple of 32"),
         ({"tiler": {"q": 64, "kv": 96}, "decode": True}, "64, 128 or 256 for one CTA with 64 rows"),
         ({"tiler": {"q": 64}, "operands": {"p": "tmem"}}, "must be smem with a Q tile of 64 rows"),
