@@ -177,7 +177,7 @@ def _gradients(step: Step, inputs: Tensors, results: Sequence[Tensor], incoming:
         return gradients.launch(step.kernel(), given, options.get("scale"), options.get("deterministic"))
     if not is_compiling():
         flops.register()
-    others = {name: value for name, value in options.items() if name not in ("backward", "return_lse")}
+    others = {name: value for name, value in options.items() if name not in ("backward", "return_lse", "fp16")}
     found = _BACKWARD_OPS[step.op](list(given.values()), joined(given), **others)
     return gradients.unpacked(found, given, options.get("bias", False))
 
