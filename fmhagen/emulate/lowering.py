@@ -133,9 +133,10 @@ def _mma(op: Instruction) -> str:
     return text + call("emu_mma", CTA, "emu_at", "emu_a", form, b, shape, "emu_off", "emu_add", wide=(0, 2, 4))
 
 
-@_lowers(r"tcgen05\.cp\.cta_group::1\.128x256b")
+@_lowers(r"tcgen05\.cp\.cta_group::1\.(128x256b|64x128b\.warpx2::02_13)")
 def _copy(op: Instruction) -> str:
-    return _address(op.operands[0]) + call("emu_copy", CTA, "emu_at", op.operands[1], wide=(0, 2))
+    rows = "128" if "128x256b" in op.opcode else "64"
+    return _address(op.operands[0]) + call("emu_copy", CTA, "emu_at", op.operands[1], rows, wide=(0, 2))
 
 
 @_lowers(r"tcgen05\.commit\.cta_group::[12]\.mbarrier::arrive::one\.shared::cluster(\.multicast::cluster)?\.b64")

@@ -36,7 +36,7 @@ def user(body="", **options):
     "instruction",
     [
         "tcgen05.cp.cta_group::2.128x256b [%r0], %d0;",
-        "tcgen05.cp.cta_group::1.64x128b.warpx2::02_13 [%r0], %d0;",
+        "tcgen05.cp.cta_group::1.64x128b.warpx2::01_23 [%r0], %d0;",
         "tcgen05.ld.sync.aligned.16x64b.x1.b32 {%r1}, [%r0];",
         "tcgen05.mma.sp.cta_group::2.kind::f16 [%r0], %d0, %d1, [%r2], %r1, %p;",
         "tcgen05.mma.ws.cta_group::1.kind::f16.collector::b0::fill [%r0], %d0, %d1, %r1, %p;",

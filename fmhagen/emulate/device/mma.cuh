@@ -83,13 +83,13 @@ HOOK void emu_mma(Cta* cta, u32 d, u64 a, u32 form, u64 b, u32 shape, u32 disabl
   check_and_enqueue(cta, mma);
 }
 
-// 32 bytes of each of 128 rows, from SMEM.
-HOOK void emu_copy(Cta* cta, u32 target, u64 source) {
+// From SMEM: 32 bytes of each of 128 rows, or 16 of each of 64 rows into both halves of the lanes.
+HOOK void emu_copy(Cta* cta, u32 target, u64 source, u32 rows) {
   require_one_lane(cta);
   before_tensor_operation(cta);
-  Command copy{Command::COPY, target, 0, false, false, 0, source};
+  Command copy{Command::COPY, target, rows, false, false, 0, source};
   require(cta, !(target >> 16), MMA_LANES);
-  check_matrix(cta, source, matrix_b(copy), TMEM_LANES);
+  check_matrix(cta, source, matrix_b(copy), rows);
   check_and_enqueue(cta, copy);
 }
 

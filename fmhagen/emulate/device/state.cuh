@@ -68,7 +68,7 @@ struct Mbarrier {
 struct Command {
   enum Kind : u32 { MMA_FROM_SMEM, MMA_FROM_TMEM, COPY, COMMIT } kind;
   u32 target;  // the first column written, or the commit's mbarrier
-  u32 shape;   // the instruction descriptor, or a bit for each CTA that a commit signals
+  u32 shape;   // the instruction descriptor, the rows of a copy, or a bit for each CTA that a commit signals
   bool accumulate, is_fp8;
   u64 a, b;  // matrix descriptors; A's first column if it is in TMEM
 };

@@ -106,10 +106,10 @@ __device__ inline void run_strip(Cta* cta, u32 first, u32 count, u32 first_colum
 }
 
 __device__ inline void run_copy(Cta* cta, const Command& copy) {
-  check_fenced(cta, matrix_b(copy), TMEM_LANES);
-  for (u32 column = 0; column < 8; column++) {
+  check_fenced(cta, matrix_b(copy), copy.shape);
+  for (u32 column = 0, row = core_thread() % copy.shape; column < written_by(copy).count; column++) {
     u32& cell = cta->tmem[copy.target + column][core_thread()];
-    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(cell) : "r"(matrix_b(copy).address(core_thread(), 2 * column)) : "memory");
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(cell) : "r"(matrix_b(copy).address(row, 2 * column)) : "memory");
   }
 }
 

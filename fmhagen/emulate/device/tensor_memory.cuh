@@ -18,7 +18,7 @@ __device__ inline u32 mma_n(u32 shape) { return (shape >> 17 & 63) * 8; }
 __device__ inline u32 mma_rows(u32 shape) { return (shape >> 24 & 31) * 16 >> PAIRED; }
 
 __device__ inline Columns written_by(const Command& command) {
-  if (command.kind >= Command::COPY) return {command.target, command.kind == Command::COPY ? 8u : 0u};
+  if (command.kind >= Command::COPY) return {command.target, command.kind == Command::COPY ? command.shape / 16 : 0u};
   return {command.target, mma_n(command.shape) * mma_rows(command.shape) / TMEM_LANES};
 }
 
