@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from fmhagen.runtime.call import dropout
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Argument, Interface, member_of
+from fmhagen.verify.quantised import SCALE_DIMS, fp8_type, narrowed, random_scales
 from fmhagen.verify.random_masks import RandomMasks
 from fmhagen.verify.visibility import labels_of
 
@@ -25,7 +26,7 @@ DROPOUT_P = 0.25
 STRAY_LABEL = 77_777  # past a sequence's length
 
 # As `Inputs` has them, whatever the kernel's layout. Each of a mask's first three may also be 1.
-_DIMS = {"attn_mask": ("batch", "heads_q", "seq_q", "seq_k"), "indices": ("batch", "seq_q", "chosen")}
+_DIMS = {"attn_mask": ("batch", "heads_q", "seq_q", "seq_k"), "indices": ("batch", "seq_q", "chosen")} | SCALE_DIMS
 _LABEL_DIMS = ("batch", "seq_k")
 
 
@@ -34,6 +35,7 @@ class Inputs:
     """q, k and v are (batch, seq, heads, dim). With `rows` or `keys`, each sequence uses only that many.
 
     A label is (batch, seq_k), `indices` is (batch, seq_q, chosen), and `attn_mask` has four dimensions.
+    An FP8 operand is in 16 bits here, and does not include its scale.
     """
 
     q: torch.Tensor
@@ -46,6 +48,7 @@ class Inputs:
     first_sequence: int = 0
     dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # of the others
     part: Sequence[slice] | None = None  # the only rows that are judged, in a long problem. They do not overlap
+    exact: bool = False  # whether every sum in Q K' fits 13 bits, so that the FP8 tensor cores lose nothing
 
     @classmethod
     def random(
@@ -77,9 +80,10 @@ class Inputs:
         own_keys = (interface.varlen or interface.cache != "dense") and len(set(keys)) > 1
         counts = (rows if own_rows else [q.shape[1]] * batch), (keys if own_keys else [k.shape[1]] * batch)
         masks = RandomMasks(interface, generator, *counts, heads[0]).tensors()
-        made = (*"qkv", *LENGTHS, *APPENDED, *masks)
+        made = (*"qkv", *LENGTHS, *APPENDED, *SCALE_DIMS, *masks)
         declared = {name: interface.arguments[name] for name in interface.inputs if name not in made}
         others = {name: other(name, argument) for name, argument in declared.items()} | masks
+        others |= random_scales(interface, heads, device, f"{q.shape[:3]} {k.shape[:3]}")
         dims = {name: declared[name].dims if name in declared else _DIMS.get(name, _LABEL_DIMS) for name in others}
         return cls(q, k, v, others, rows if own_rows else None, keys if own_keys else None, dims=dims)
 
@@ -113,6 +117,9 @@ class Inputs:
     def having(self, **others: torch.Tensor) -> "Inputs":
         return replace(self, others={**self.others, **others})
 
+    def without(self, *names: str) -> "Inputs":
+        return replace(self, others={name: tensor for name, tensor in self.others.items() if name not in names})
+
     def sequence(self, index: int) -> "Inputs":
         lengths = (self.row_counts[index], self.key_counts[index], self.key_counts[index])
         q, k, v = (tensor[index, None, :length] for tensor, length in zip(self, lengths, strict=True))
@@ -129,9 +136,9 @@ class Inputs:
     def _others_at(self, **spans: tuple[int, int]) -> dict[str, torch.Tensor]:
         """Each span is a start and a length in the dimension of that name."""
         others = dict(self.others)
-        for name, dims in self.dims.items():
-            for axis, dim in enumerate(dims):
-                shared = name == "attn_mask" and dim != "seq_k" and others[name].shape[axis] == 1
+        for name in others:
+            for axis, dim in enumerate(SCALE_DIMS.get(name) or self.dims.get(name, ())):
+                shared = name in ("attn_mask", *SCALE_DIMS) and dim != "seq_k" and others[name].shape[axis] == 1
                 if isinstance(dim, str) and dim in spans and not shared:
                     others[name] = others[name].narrow(axis, *spans[dim])
         return others
@@ -142,6 +149,11 @@ def lay_out(inputs: Inputs, interface: Interface, spare: int = 5, page_size: int
 
     A mask shows the unused rows, so that only the length hides them.
     """
+    arguments = _placed(inputs, interface, spare, page_size)
+    return arguments | {n: narrowed(arguments[n], fp8_type(interface, n)) for n in ("q", "k", "v") if n in arguments}
+
+
+def _placed(inputs: Inputs, interface: Interface, spare: int, page_size: int | None) -> Arguments:
     device = inputs.q.device
     arguments = {"q": inputs.q, **inputs.others}
     operands = {"k": inputs.k} if interface.v_is_k else {"k": inputs.k, "v": inputs.v}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -15,6 +15,8 @@ RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 LSE_ERROR = 1e-3
 # From about 2,000 up, 1e-3 is finer than fp32 arithmetic. Only the cases of extreme logits get there.
 LSE_ROUNDING = 4 * torch.finfo(torch.float32).eps
+# The FP8 tensor cores drop what lies further than this below the largest term of a sum.
+FP8_TRUNCATION = 2**-13
 # How far below and above a fixed maximum a row's largest logit may be.
 REACH = {torch.bfloat16: (-60, 60), torch.float16: (-6, 11)}
 VECTOR_DIMS, SCORE_DIMS = ("batch", "row", "head", "column"), ("batch", "head", "row", "key")
@@ -30,6 +32,7 @@ class Expected:
     largest_error: float
     lost: torch.Tensor | None = None  # the rows that no kernel with this offset could get right. Their `out` is 0
     underflow: float | None = None  # of pointwise weights: the error from those that their type cannot hold
+    truncation: torch.Tensor | float = 0.0  # how much further each LSE may be off under an FP8 Q K'
 
     @classmethod
     def of(cls, inputs: Inputs, interface: Interface, scale: float | None = None) -> Self:
@@ -40,8 +43,20 @@ class Expected:
         if lost is not None:
             out, plain = out.masked_fill(lost, 0), plain.masked_fill(lost, 0)
         largest_error = 2 * largest(plain - out) + rounding_step(largest(out), dtype)
-        return cls(
-            out, lse, RELATIVE_L2[dtype], largest_error, lost, _underflow(inputs) if interface.pointwise else None
+        underflow = _underflow(inputs) if interface.pointwise else None
+        expected = cls(out, lse, RELATIVE_L2[dtype], largest_error, lost, underflow)
+        return expected._in_fp8(inputs, interface, scale) if interface.q_dtype else expected
+
+    def _in_fp8(self, inputs: Inputs, interface: Interface, scale: float) -> Self:
+        """Twice the error of rounding P to FP8, where that is more than 16 bits allow. It is 0 for equal weights."""
+        coarse, _ = attention(inputs, interface, scale, fp8_weights=True)
+        drift = FP8_TRUNCATION * math.sqrt(interface.head_dim_qk)
+        drifted = self.lse if inputs.exact else attention(inputs, interface, scale, drift=drift)[1]
+        return replace(
+            self,
+            relative_l2=max(self.relative_l2, 2 * self.relative_error(coarse)),
+            largest_error=max(self.largest_error, 2 * largest(self.error(coarse))),
+            truncation=(drifted - self.lse).abs(),
         )
 
     def error(self, out: torch.Tensor) -> torch.Tensor:
@@ -62,13 +77,13 @@ class Expected:
             yield f"out is NaN or infinite {box(~out.isfinite())}"
         elif (relative := self.relative_error(out)) > self.relative_l2:
             worst = error > min(self.largest_error, largest(error) / 2)
-            yield f"out has relative error {relative:.2e}, over {self.relative_l2:.0e}, worst {box(worst)}"
+            yield f"out has relative error {relative:.2e}, over {self.relative_l2:.1e}, worst {box(worst)}"
         elif (wrong := error > self.largest_error).any():
             yield f"out is off by up to {largest(error):.2e}, over {self.largest_error:.2e}, {box(wrong)}"
         elif (wrong := (out != 0) & dead).any():
             yield f"out is not 0 in rows that see no key, {box(wrong)}"
         if lse is not None:
-            allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR)
+            allowed = (self.lse.abs() * LSE_ROUNDING).clamp(min=LSE_ERROR) + self.truncation
             right = torch.where(self.lse.isneginf(), lse.isneginf(), (lse - self.lse).abs() <= allowed)
             if not right.all():
                 found, wanted = float(lse[~right][0]), float(self.lse[~right][0])

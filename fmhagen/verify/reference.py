@@ -11,6 +11,7 @@ from fmhagen.runtime.errors import KernelError
 from fmhagen.runtime.interface import Interface, member_of
 from fmhagen.verify import visibility
 from fmhagen.verify.inputs import Inputs, integers, packed
+from fmhagen.verify.quantised import fp8_type, score_scales, stored
 from fmhagen.verify.visibility import Positions
 
 BLOCK_ELEMENTS = 2**25
@@ -72,18 +73,24 @@ class Sight:
 
 
 def attention(
-    inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype = torch.float64
+    inputs: Inputs,
+    interface: Interface,
+    scale: float,
+    dtype: torch.dtype = torch.float64,
+    fp8_weights: bool = False,
+    drift: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and LSE with every step rounded to `dtype`. A ragged batch's are packed into a batch of one.
 
     Pointwise weights have no use for the LSE of their logits, but it tells which rows see no key, or a NaN.
+    `fp8_weights` rounds P to e4m3, and `drift` raises each product of a q and a k by that share of |q| |k|.
     """
     q, _, v = inputs
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=dtype)
     lse = q.new_zeros(q.shape[:3], dtype=dtype)
     sinks = inputs.others["sinks"].view(-1, 1, 1) if "sinks" in inputs.others else None
-    for place, where, logits, values in _logit_blocks(inputs, interface, scale, dtype):
-        out[place], lse[place], _ = weighted(logits, values, sinks, where.listings, interface, where.kept)
+    for place, where, logits, values in _logit_blocks(inputs, interface, scale, dtype, drift):
+        out[place], lse[place], _ = weighted(logits, values, sinks, where.listings, interface, where.kept, fp8_weights)
     if interface.varlen:
         out, lse = packed(out, inputs.rows), packed(lse, inputs.rows)
     return out, lse.mT
@@ -98,19 +105,27 @@ def peaks(inputs: Inputs, interface: Interface, scale: float) -> torch.Tensor:
 
 
 def _logit_blocks(
-    inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype
+    inputs: Inputs, interface: Interface, scale: float, dtype: torch.dtype, drift: float = 0.0
 ) -> Iterator[tuple[tuple[slice, slice], Positions, torch.Tensor, torch.Tensor]]:
     """Each block's sequences and rows, what those see, their logits, and their V."""
     q, k, v = inputs
     sight = Sight(inputs, interface)
     parameters = parameters_of(inputs, interface)
     batch_blocks, row_blocks = blocks_of(inputs, BLOCK_ELEMENTS)
+    q_fp8, kv_fp8 = fp8_type(interface, "q"), fp8_type(interface, "k")
+    # The scales come after the product, so that equal scores stay equal however large they are.
+    wide, factor = (torch.float64, scale * score_scales(inputs.others, q)) if kv_fp8 else (dtype, scale)
     for batches in batch_blocks:
-        keys, values = fresh(k[batches], dtype), fresh(v[batches], dtype)
+        keys, values = fresh(stored(k[batches], kv_fp8), wide), fresh(stored(v[batches], kv_fp8), wide)
+        if "v_scale" in inputs.others:
+            values *= inputs.others["v_scale"].view(-1, 1)
         for rows in row_blocks:
-            where = sight.of(batches, rows)
-            scores = scores_of(fresh(q[batches, rows], dtype), keys, scale)
-            yield (batches, rows), where, logits_of(scores, parameters, inputs.first_head, interface, where), values
+            where, queries = sight.of(batches, rows), fresh(stored(q[batches, rows], q_fp8), wide)
+            scores = scores_of(queries, keys, factor).to(dtype)
+            if drift:
+                scores += drift * scores_of(queries.norm(2, 3, True), keys.norm(2, 3, True), factor).abs()
+            logits = logits_of(scores, parameters, inputs.first_head, interface, where)
+            yield (batches, rows), where, logits, values.to(dtype)
 
 
 def blocks_of(inputs: Inputs, elements: int) -> tuple[list[slice], list[slice]]:
@@ -130,7 +145,7 @@ def parameters_of(inputs: Inputs, interface: Interface) -> dict[str, torch.Tenso
     return {n: t.view(-1, 1, 1) for n, t in inputs.others.items() if interface.arguments[n].group == "parameters"}
 
 
-def scores_of(q: torch.Tensor, k: torch.Tensor, scale: float) -> torch.Tensor:
+def scores_of(q: torch.Tensor, k: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
     """As (batch, heads, rows, keys)."""
     groups = torch.unflatten(q, 2, (k.shape[2], q.shape[2] // k.shape[2]))
     return torch.einsum("bqhgd,bkhd->bhgqk", groups, k).flatten(1, 2) * scale
@@ -173,6 +188,7 @@ def weighted(
     listings: torch.Tensor | None = None,
     interface: Interface | None = None,
     kept: torch.Tensor | None = None,
+    fp8_weights: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The output and the LSE, both starting (batch, rows, heads), and the weights, with the sink's after the keys'.
 
@@ -188,6 +204,9 @@ def weighted(
     else:
         weights, lse = _counted_softmax(with_sink, torch.nn.functional.pad(listings, (0, 1), value=1))
     weights = weights.masked_fill(with_sink.isneginf(), 0)
+    if fp8_weights:
+        unit = weights.amax(3, keepdim=True).clamp(min=1e-30) / 256  # which uses most of e4m3's range
+        weights = (weights / unit).float().to(torch.float8_e4m3fn).float() * unit
     used = weights[..., :-1] if kept is None else (weights[..., :-1] * kept).to(weights.dtype)
     groups = torch.unflatten(used, 1, (v.shape[2], logits.shape[1] // v.shape[2]))
     return torch.einsum("bhgqk,bkhd->bqhgd", groups, v).flatten(2, 3), lse.mT, weights

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -61,6 +61,15 @@ class Trial(ABC):
     def masks(self, inputs: Inputs) -> RandomMasks:
         """Draws further labels, masks and indices for the problem."""
         return RandomMasks(self.interface, self._generator, inputs.row_counts, inputs.key_counts, inputs.q.shape[2])
+
+    def times(self, inputs: Inputs, operands: Iterable[str], factor: float) -> Inputs:
+        """Multiplies each in place, or if it is FP8, which has little range, through its scale."""
+        for name in operands:
+            if (key := f"{name}_scale") in self.interface.arguments:
+                inputs = inputs.having(**{key: factor * inputs.others.get(key, torch.ones(1, device=self.device))})
+            else:
+                getattr(inputs, name).mul_(factor)
+        return inputs
 
     def lay_out(self, inputs: Inputs, view: View | None = None, **options: Any) -> Arguments:
         """The kernel's arguments, with each operand put through `view`, which must keep its values."""

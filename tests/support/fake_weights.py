@@ -21,12 +21,12 @@ class Weights(Masks):
 
 class OffsetAttention(Weights, TorchAttention):
     def attend(self, results, q, k, v, scale):
-        k, v = (self.spread_heads(tensor, q.shape[2]).float().transpose(1, 2) for tensor in (k, v))
-        hidden = self.hidden(q.shape[1], k.shape[2])
-        counts = self.listings(k.shape[2]) if "indices" in self.given else 1
-        logits = self.biased(TorchAttention.scores(self, q.float().transpose(1, 2) @ k.mT, hidden, scale))
+        products, v, scale = self.operands(q, k, v, scale)
+        hidden = self.hidden(*products.shape[2:])
+        counts = self.listings(k.shape[1]) if "indices" in self.given else 1
+        logits = self.biased(TorchAttention.scores(self, products, hidden, scale))
         weights = self.weigh(logits.masked_fill(hidden, -math.inf))
-        out = (weights.to(q.dtype).float() * counts) @ self.loaded(v, hidden)
+        out = self.weighted_sum(weights.to(q.dtype).float() * counts, self.loaded(v, hidden))
         if self.interface.pointwise:
             results["out"].copy_(out.transpose(1, 2))
             return

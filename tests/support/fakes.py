@@ -10,6 +10,7 @@ import torch
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
 from fmhagen.runtime.call.layout import PACKED
+from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Interface, Mask
 
 TOY = Path(__file__).parent / "dsl_scripts" / "toy.py"
@@ -81,6 +82,7 @@ class TorchAttention:
     def run(self, given, scale):
         if self.interface.appends:
             self.append(given)
+        given = given | {name: self.widened(given[name]) for name in "qkv" if name in given}
         k = given["k"]
         v = given.get("v", k[..., : self.interface.head_dim_v])
         if not self.interface.varlen and self.interface.cache == "dense":
@@ -93,6 +95,16 @@ class TorchAttention:
             results = {name: given[name][batch, None, :, rows] for name in self.interface.statistics}
             results["out"] = given["out"][batch, None, rows]
             self.attend(results, given["q"][batch, None, rows], self.keys(k, index), self.keys(v, index), scale)
+
+    def widened(self, tensor):
+        """To the type of P."""
+        narrow = self.interface.arguments["q"].dtype != self.interface.dtype and self.interface.offset is None
+        return tensor.to(torch.float16 if narrow else DTYPES[self.interface.dtype])
+
+    def scale_of(self, operand, heads):
+        """For each query head."""
+        scales = self.given.get(f"{operand}_scale")
+        return 1 if scales is None or scales.is_meta else scales.repeat_interleave(heads // len(scales)).view(-1, 1, 1)
 
     def append(self, given):
         """It leaves the new lengths and the rotated queries in the place of those given."""
@@ -142,16 +154,29 @@ class TorchAttention:
         return cache[pages * real].masked_fill(~real.view(-1, 1, 1, 1), 0).flatten(0, 1)
 
     def attend(self, results, q, k, v, scale):
-        k, v = (self.spread_heads(tensor, q.shape[2]).float().transpose(1, 2) for tensor in (k, v))
-        hidden = self.hidden(q.shape[1], k.shape[2])
-        scores, v = self.scores(q.float().transpose(1, 2) @ k.mT, hidden, scale), self.loaded(v, hidden)
+        products, v, scale = self.operands(q, k, v, scale)
+        hidden = self.hidden(*products.shape[2:])
+        scores, v = self.scores(products, hidden, scale), self.loaded(v, hidden)
         sinks = self.sinks().view(-1, 1).expand(scores.shape[:3])
         row_max = self.maximum(torch.cat([scores, torch.full_like(sinks, -math.inf).unsqueeze(3)], dim=3))
         weights = (scores - row_max.nan_to_num(neginf=0).unsqueeze(3)).exp()
         top = torch.maximum(row_max, sinks)
         shrink, sink_weight = ((logit - top.nan_to_num(neginf=0)).exp() for logit in (row_max, sinks))
-        out = weights.to(q.dtype).float() * self.kept(weights) @ v * shrink.unsqueeze(3)
+        out = self.weighted_sum(weights.to(q.dtype).float() * self.kept(weights), v) * shrink.unsqueeze(3)
         self.store(results, out, top, weights.sum(3) * shrink + sink_weight)
+
+    def operands(self, q, k, v, scale):
+        """Q K', V, and what turns the first into scores."""
+        heads = q.shape[2]
+        k, v = (self.spread_heads(tensor, heads).float().transpose(1, 2) for tensor in (k, v))
+        scale = scale * self.scale_of("k", heads) * self.scale_of("q", heads)
+        return self.products(q.float().transpose(1, 2), k), v, scale
+
+    def products(self, q, k):
+        return q @ k.mT
+
+    def weighted_sum(self, weights, v):
+        return weights @ v * self.scale_of("v", v.shape[1])
 
     def loaded(self, v, hidden):
         return v.masked_fill(hidden.all(0)[:, None], 0)

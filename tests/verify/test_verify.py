@@ -29,7 +29,7 @@ from tests.support.fakes import (
     interface,
     taking,
 )
-from tests.verify import masked_kernels, test_calls, weighed_kernels
+from tests.verify import masked_kernels, test_calls, test_fp8, weighed_kernels
 from tests.verify.quick import finds
 
 WINDOW = Mask(left=1, right=0, align="top_left")
@@ -73,7 +73,7 @@ def test_a_one_hot_v_may_be_wider_than_k():
 
 
 def test_every_case_is_passed_by_some_right_attention():
-    others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward")
+    others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward") | test_fp8.OWN
     assert {case for name in RIGHT for case in cases_of(name)} | others | set(test_calls.RIGHT) == set(CASES)
 
 

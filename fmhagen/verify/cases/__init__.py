@@ -15,6 +15,7 @@ from fmhagen.verify.cases import (
     chosen,
     conditions,
     dropout,
+    fp8,
     gradients,
     jobs,
     mask_views,
@@ -82,6 +83,15 @@ def _scales_freely(interface: Interface) -> bool:
     return _takes_huge_logits(interface) and (interface.direction, interface.dtype) != ("backward", "fp16")
 
 
+def _is_fp8(interface: Interface) -> bool:
+    return interface.kv_dtype is not None
+
+
+def _weighs_fp8_by_one(interface: Interface) -> bool:
+    """Equal scores have weights of 1. Any other weight would be rounded in the same way for every key."""
+    return _is_fp8(interface) and _has_maximum(interface) and interface.score is None
+
+
 def _has_mask(interface: Interface) -> bool:
     return "attn_mask" in interface.arguments
 
@@ -139,6 +149,12 @@ _ALL = (
     Case(values.nan_key, only="forward"),
     Case(values.softcap, lambda interface: interface.softcap is not None),
     Case(values.sinks, lambda interface: "sinks" in interface.tensors),
+    Case(fp8.known_scales, _weighs_fp8_by_one, only="forward"),
+    Case(fp8.head_scales, _is_fp8, only="forward"),
+    Case(fp8.odd_scales, _is_fp8, only="forward"),
+    Case(fp8.every_code, _is_fp8, only="forward"),
+    Case(fp8.long_sum, _weighs_fp8_by_one, only="forward"),
+    Case(fp8.long_mean, _is_fp8, only="forward"),
     Case(dropout.any_probability, lambda interface: interface.drops),
     Case(unseen.later_tokens, lambda interface: interface.mask.right is not None, only="forward"),
     Case(unseen.unseen_keys, lambda interface: interface.mask.open_side is not None),

@@ -9,6 +9,7 @@ import torch
 from fmhagen.runtime.interface import member_of
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Inputs
+from fmhagen.verify.quantised import scales_of_heads
 from fmhagen.verify.trial import Trial, View
 
 
@@ -101,7 +102,8 @@ def side_by_side(trial: ForwardTrial) -> None:
 
 
 def wrong_tensors(trial: Trial) -> None:
-    arguments = trial.lay_out(trial.inputs(8, 8, batch=2))
+    heads = (4, 4)  # half as many scales must not be one
+    arguments = trial.lay_out(trial.inputs(8, 8, 2, heads)) | scales_of_heads(trial.interface, heads, trial.device)
     faults: dict[str, View] = {
         "in another dtype": lambda tensor: tensor.double(),
         "on another device": lambda tensor: tensor.to("meta"),

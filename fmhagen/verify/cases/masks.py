@@ -101,7 +101,8 @@ def changed_masks(trial: Trial) -> None:
 def most_positions(trial: ForwardTrial) -> None:
     """As many keys as a mask may have. Only the last have a V, as a sum over all would lose too many digits."""
     inputs = trial.inputs(3, trial.size(MAX_POSITIONS, 2**12), heads=(1, 1))
-    inputs.v.mul_(256)[:, : -(2**11)] = 0
+    inputs = trial.times(inputs, "v", 256)
+    inputs.v[:, : -(2**11)] = 0
     trial.check(inputs, arguments=trial.lay_out(inputs, spare=0))
 
 

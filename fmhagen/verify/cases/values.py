@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from fmhagen.runtime.interface import Interface
 from fmhagen.verify.cases.masks import without_bias
 from fmhagen.verify.forward_trial import ForwardTrial
 from fmhagen.verify.inputs import Inputs
+from fmhagen.verify.quantised import fp8_type
 from fmhagen.verify.reference import Sight, attention
 from fmhagen.verify.trial import Trial
 from fmhagen.verify.visibility import is_biased
@@ -25,6 +27,7 @@ def visible_keys(trial: ForwardTrial) -> None:
         if interface.offset is None:
             q.zero_()
         else:  # above the offset, and unequal, since the weights' roundings would otherwise add up
+            inputs = inputs.without("q_scale", "k_scale")
             q.tanh_().add_(interface.offset + 3.5).mul_(math.sqrt(interface.head_dim_qk))
         for tensor in (k, v):
             tensor.zero_()[0, keys, 0, keys % min(dim, tensor.shape[3])] = 1
@@ -53,7 +56,7 @@ def mask_edges(trial: Trial, heads: int = 1) -> Iterator[tuple[Inputs, torch.Ten
 
 def negative_logits(trial: Trial) -> None:
     """Every score is far below any finite stand-in for -inf that a kernel might start from."""
-    inputs = with_sinks(trial.inputs(130, 300), -math.inf)
+    inputs = with_sinks(exact(trial.inputs(130, 300)), -math.inf)
     adds = trial.interface.score or is_biased(trial.interface)
     size = 8 if adds else 32  # at 32, fp32 has no digits left for what is added
     inputs.q.fill_(size)
@@ -65,7 +68,8 @@ def growing_maximum(trial: Trial) -> None:
     """Scores that rise with each KV tile, by steps on both sides of a threshold for rescaling."""
     interface = trial.interface
     for step in (0.5, 3, 5.4, 22, 100):
-        q, k, _ = inputs = _exact(trial.inputs(interface.tile_q + 5, 9 * interface.tile_kv - 3, heads=(3, 1)))
+        inputs = trial.inputs(interface.tile_q + 5, 9 * interface.tile_kv - 3, heads=(3, 1))
+        q, k, _ = inputs = exact(inputs.without("q_scale", "k_scale"), 2 if interface.q_dtype else 0.25)
         rows, keys = (torch.arange(tensor.shape[1], device=trial.device) for tensor in (q, k))
         # In the first head every row rises. In the second some fall, and in the third a few rise alone in their warp.
         q[0, :, :, -1] = 256 * torch.stack([torch.ones_like(rows), rows % 3 - 1, (rows % 37 == 5).long()], dim=1)
@@ -77,7 +81,7 @@ def growing_maximum(trial: Trial) -> None:
 
 def scale(trial: Trial) -> None:
     """A masked score of -inf times a scale of 0 is NaN, and times a negative one is +inf."""
-    inputs = _exact(trial.inputs(150, 333))
+    inputs = exact(trial.inputs(150, 333))
     for value in (0.0, -0.2, 1e-30, 1e-42, 4.0, -4.0):
         trial.check(inputs, scale=value)
     trial.check(without_bias(trial, inputs), scale=1000.0)
@@ -85,7 +89,7 @@ def scale(trial: Trial) -> None:
 
 def scale_extreme(trial: Trial) -> None:
     """At this size, the rounding error of the scaled maximum is enough to overflow an exponential."""
-    inputs = without_bias(trial, _exact(trial.inputs(150, 333)))
+    inputs = without_bias(trial, exact(trial.inputs(150, 333)))
     for value in (1e30, -1e30):
         trial.check(inputs, scale=value)
 
@@ -94,9 +98,9 @@ def huge_logits(trial: Trial) -> None:
     """Logits from 1e6 up under an ordinary scale, where the rounding of a maximum is worth many powers of two."""
     wide = torch.finfo(DTYPES[trial.interface.dtype]).max > 2**60
     for power in (10, 11, 12, 13, *(16, 24, 50) * wide):
-        inputs = without_bias(trial, _exact(trial.inputs(150, 3 * trial.interface.tile_kv + 77, heads=(4, 2))))
-        for tensor in (inputs.q, inputs.k):
-            tensor.mul_(2.0**power)
+        inputs = without_bias(trial, exact(trial.inputs(150, 3 * trial.interface.tile_kv + 77, heads=(4, 2))))
+        # Beside an FP8 cache a Q in bf16 takes both factors, so that the scale stays ordinary.
+        inputs = trial.times(inputs, "qq" if wide and trial.interface.kv_dtype else "qk", 2.0**power)
         if "sinks" in inputs.others:
             inputs.others["sinks"].mul_(4.0**power / 2)
         for value in (None, 1.3):
@@ -107,9 +111,10 @@ def largest_values(trial: ForwardTrial) -> None:
     """A mean of fp16's largest value can round past it. A true infinity must still show."""
     q, _, v = inputs = with_sinks(trial.inputs(300, 300), -math.inf)
     q.mul_(3)
-    v.fill_(torch.finfo(v.dtype).max)[..., ::2].neg_()
-    trial.check(inputs)
-    v[..., :2] *= 2
+    most = torch.finfo(fp8_type(trial.interface, "v") or v.dtype).max
+    v.fill_(most)[..., ::2].neg_()
+    trial.check(trial.times(inputs.without("v_scale"), "v", torch.finfo(v.dtype).max / most))
+    v[..., :2] *= math.nan if trial.interface.kv_dtype == "e4m3" else math.inf  # that has no infinity
     sees = Sight(inputs, trial.interface).pairs().any(3).mT.unsqueeze(3)
     for splits in trial.split_counts:
         out = trial.call(trial.lay_out(inputs), num_splits=splits)[0]
@@ -137,7 +142,7 @@ def nan_key(trial: ForwardTrial) -> None:
 
 def softcap(trial: Trial) -> None:
     """Scores about as large as the cap, where tanh bends."""
-    inputs = _exact(trial.inputs(150, 333))
+    inputs = exact(trial.inputs(150, 333))
     for spread in (0.2, 1, -3):
         trial.check(inputs, scale=spread * (trial.interface.softcap or 0) / math.sqrt(trial.interface.head_dim_qk))
 
@@ -152,11 +157,11 @@ def sinks(trial: Trial) -> None:
     trial.check(with_sinks(trial.inputs(150, 333), -84), "with sinks whose weights are subnormal")
 
 
-def _exact(inputs: Inputs) -> Inputs:
-    """Q and K in quarters. Their scores are exact in fp32, so a large scale has no rounding error to magnify."""
+def exact(inputs: Inputs, step: float = 0.25) -> Inputs:
+    """Q and K in whole steps. Their scores are exact, so a large scale has no rounding error to magnify."""
     for tensor in (inputs.q, inputs.k):
-        tensor.mul_(4).round_().div_(4)
-    return inputs
+        tensor.div_(step).round_().mul_(step)
+    return replace(inputs, exact=True)
 
 
 def with_sinks(inputs: Inputs, logit: float) -> Inputs:

@@ -21,7 +21,7 @@ def views(trial: Trial) -> None:
     """Layouts that TMA can address, and which must reach the kernel with no copy."""
     inputs = trial.inputs(150, 150, batch=2, heads=(4, 2))
     check_without_copy(trial, inputs, "sliced from packed QKV", trial.lay_out(inputs, _sliced_from_wider_rows))
-    check_without_copy(trial, inputs, "padded rows", trial.lay_out(inputs, lambda t: pad(t, (0, 8))[..., :-8]))
+    check_without_copy(trial, inputs, "padded rows", trial.lay_out(inputs, _in_padded_rows))
 
     arguments = trial.lay_out(inputs, lambda tensor: tensor.transpose(1, 2).contiguous().transpose(1, 2))
     batch, seq, heads, dim = trial.out_shape(arguments)
@@ -45,7 +45,7 @@ def views(trial: Trial) -> None:
 
 
 def unaddressable_views(trial: Trial) -> None:
-    """Inputs go through a copy, and a forward's `out` is refused."""
+    """Inputs go through a copy. An FP8 cache and a forward's `out` are refused."""
     inputs = trial.inputs(70, 150, batch=2)
     plain = trial.lay_out(inputs)
     out = torch.zeros(trial.out_shape(plain), dtype=trial.out_dtype, device=trial.device)
@@ -54,8 +54,11 @@ def unaddressable_views(trial: Trial) -> None:
         "a misaligned pointer": lambda tensor: pad(tensor, (1, 7))[..., 1:-7],
         "misaligned rows": lambda tensor: pad(tensor, (0, 1))[..., :-1],
     }
+    uncopied = trial.operands[1:] if trial.interface.kv_dtype else ()
     for name, layout in layouts.items():
-        trial.check(inputs, name, {argument: layout(tensor) for argument, tensor in plain.items()})
+        trial.check(inputs, name, {key: tensor if key in uncopied else layout(tensor) for key, tensor in plain.items()})
+        for key in uncopied:
+            trial.refuses(f"{key} with {name}", [key], plain | {key: layout(plain[key])})
     if "out" in trial.declared.outputs:
         for name, layout in (layouts | {"stride 0": lambda tensor: tensor[:, :1].expand_as(tensor)}).items():
             trial.refuses(f"out with {name}", ["out"], plain | {"out": layout(out)})
@@ -93,13 +96,15 @@ def far_apart(tensors: Arguments, dim: int) -> Arguments:
     lane = max(tensor.numel() for tensor in tensors.values())
     period = lane * len(tensors)
     longest = max(tensor.shape[dim] for tensor in tensors.values())
+    first = next(iter(tensors.values()))
+    unit = max(first.itemsize, 2 * first.is_floating_point())  # in bytes. Kernels address FP8 in pairs
     # A round size lets torch's allocator reuse the block.
-    memory = next(iter(tensors.values())).new_empty(2**31 + max(2**29, (longest + 1) * period))
+    memory = first.new_empty(unit * (2**31 + max(2**29, (longest + 1) * period)), dtype=torch.uint8)
 
     def place(tensor: torch.Tensor, index: int) -> torch.Tensor:
-        strides = list(tensor.stride())
-        strides[dim] = period * math.ceil(2**31 / max(1, tensor.shape[dim] - 1) / period)
-        return memory.as_strided(tensor.shape, strides, index * lane).copy_(tensor)
+        strides, packing = list(tensor.stride()), unit // tensor.itemsize
+        strides[dim] = packing * period * math.ceil(2**31 / max(1, tensor.shape[dim] - 1) / period)
+        return memory.view(tensor.dtype).as_strided(tensor.shape, strides, packing * index * lane).copy_(tensor)
 
     return {name: place(tensor, index) for index, (name, tensor) in enumerate(tensors.items())}
 
@@ -107,6 +112,10 @@ def far_apart(tensors: Arguments, dim: int) -> Arguments:
 def _sliced_from_wider_rows(tensor: torch.Tensor) -> torch.Tensor:
     width = tensor.shape[2] * tensor.shape[3]
     return pad(tensor.flatten(2), (width, width), value=math.nan)[..., width:-width].view(tensor.shape)
+
+
+def _in_padded_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return pad(tensor, (0, 16 // tensor.itemsize))[..., : tensor.shape[3]]
 
 
 def _with_odd_strides(tensor: torch.Tensor) -> torch.Tensor:

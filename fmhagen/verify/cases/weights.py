@@ -30,10 +30,8 @@ def any_scale(trial: Trial) -> None:
     interface = trial.interface
     wide = interface.dtype == "bf16" and not interface.v_is_k
     for value in (0.0, -0.2, 4.0, -4.0, 1e-3, 1000.0, *(1e-31, 1e20, -1e20) * wide):
-        inputs = trial.inputs(150, 333)
-        for tensor in (inputs.q, inputs.k):
-            tensor.mul_((abs(value) * math.sqrt(interface.head_dim_qk) or 1) ** -0.5)
-        trial.check(inputs, scale=value)
+        factor = (abs(value) * math.sqrt(interface.head_dim_qk) or 1) ** -0.5
+        trial.check(trial.times(trial.inputs(150, 333), "qk", factor), scale=value)
 
 
 def beyond_the_maximum(trial: ForwardTrial) -> None:
@@ -52,6 +50,6 @@ def _shifted(trial: Trial, shift: float) -> Inputs:
     """The last column adds the same to every score."""
     interface = trial.interface
     inputs = trial.inputs(interface.tile_q + 5, 3 * interface.tile_kv + 77, heads=(4, 2))
-    inputs.k[..., -1] = 2
-    inputs.q[..., -1] = torch.tensor(((interface.offset or 0) + shift) * math.sqrt(interface.head_dim_qk) / 2)
-    return inputs
+    inputs.k[..., -1] = size = 32 if interface.q_dtype else 2  # so that Q's share is in range
+    inputs.q[..., -1] = torch.tensor(((interface.offset or 0) + shift) * math.sqrt(interface.head_dim_qk) / size)
+    return inputs.without("q_scale", "k_scale")
