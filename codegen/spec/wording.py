@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from .document import Document
 from .errors import Key, Position, Problem, clipped
-from .schema import Section, Spec
+from .schema import FP8, Section, Spec, word_of
 
 # By pydantic's type of error.
 _WANTED = {
@@ -44,12 +44,16 @@ _FOREIGN = {
     "topk": "mask: {indices: true}",
     "varlen": "batch: varlen",
     "paged": "cache: paged",
+    "kv_cache_dtype": "kv_dtype: e4m3",
     "page_size": "tiler: {page: N}",
     "block_m": "tiler: {q: N}",
     "block_n": "tiler: {kv: N}",
     "num_stages": "smem: {kv: {stages: N}}",
 }
-_AT_RUN_TIME = ("batch_size", "heads", "num_heads", "scale", "seq_len", "seqlen", "softmax_scale")
+_AT_RUN_TIME = (
+    *("batch_size", "heads", "num_heads", "seq_len", "seqlen"),
+    *("scale", "softmax_scale", "q_scale", "k_scale", "v_scale"),
+)
 
 
 def problems_of(document: Document, errors: Sequence[ErrorDetails]) -> Iterator[Problem]:
@@ -86,6 +90,8 @@ def _wrong_value(document: Document, key: Key, details: ErrorDetails) -> Problem
     found = f", not {clipped(node.value) or 'empty'}" if node else ""
     close = _closest(node.value, re.findall(r"'(\w+)'", wanted)) if node else None
     label = f"did you mean `{close}`?" if close else ""
+    if key == ("dtype",) and node and (fp8 := word_of(node.value)) in get_args(FP8):
+        label = f"this is the output's type: for FP8 inputs add `kv_dtype: {fp8}`, and see `q_dtype`"
     if details["type"] == "model_type" and key:
         label = f"such as {{{_names_in(key)[0]}: ...}}"
     subject = f"`{_dotted(key)}`" if key else "a spec"
