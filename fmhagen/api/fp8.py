@@ -7,7 +7,7 @@ from fmhagen.runtime.call.fp8 import NAMES, SCALES
 from fmhagen.runtime.call.tensors import Tensors
 
 
-def output_dtype(given: Tensors, fp16: bool) -> torch.dtype:
+def output_dtype(given: Tensors, fp16: bool = False) -> torch.dtype:
     if given["q"].dtype not in NAMES:
         return given["q"].dtype
     return torch.float16 if fp16 or asks_for_fp16(given) else torch.bfloat16
@@ -34,7 +34,11 @@ def check_fp8(given: Tensors) -> None:
     if v != k:
         raise ValueError(f"v is {v}, and must be {k}, as k is")
     for name in "kv":
-        if (columns := given[name].shape[-1]) % FP8_COLUMNS:
-            raise ValueError(f"{name} has a head dim of {columns}, which in FP8 must be a multiple of {FP8_COLUMNS}")
+        check_columns(name, given[name])
     if "k_new" in given:
-        raise ValueError("new keys cannot be appended to an FP8 cache: write them into it before the call")
+        raise ValueError("k_new cannot be appended to an FP8 cache: write it into the cache before the call")
+
+
+def check_columns(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype in NAMES and (columns := tensor.shape[-1]) % FP8_COLUMNS:
+        raise ValueError(f"{name} has a head dim of {columns}, which in FP8 must be a multiple of {FP8_COLUMNS}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fmhagen.api.choice import Band
+from fmhagen.api.fp8 import output_dtype
 from fmhagen.flash_attn.translate import SLOPES
 from fmhagen.runtime.call import dropout
 from fmhagen.runtime.call.tensors import Tensors
@@ -19,7 +20,7 @@ def probabilities(
     given: Tensors, band: Band, scale: float | None, cap: float | None, longest: tuple[int, int] | None
 ) -> Tensor:
     """As (batch, heads, seq_q, seq_k), relative to each row's largest. It is empty without dropout."""
-    q, k = given["q"], given["k"]
+    q, k = given["q"].to(output_dtype(given)), given["k"]
     if dropout.KEY not in given:
         return q.new_empty(0)
     if "page_table" in given:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from fmhagen.api.choice import Band
 from fmhagen.api.derive import band_of
+from fmhagen.api.fp8 import check_columns
 from fmhagen.runtime.call.checks import check_dense
 from fmhagen.runtime.call.tensors import Tensors
 from fmhagen.runtime.interface import member_key
@@ -59,6 +60,7 @@ def padded(given: Tensors) -> Tensors:
     wide, columns = dict(given), given["q"].shape[-1]
     for key in (key for key in _OPERANDS if key in given):
         check_dense(key, given[key])
+        check_columns(key, given[key])
         if given[key].shape[-1:] != (columns,):
             raise ValueError(f"{key} has shape {tuple(given[key].shape)}, and must end in {columns}, as q does")
         wide[key] = pad(given[key], (0, -columns % HEAD_MULTIPLE))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmhagen.integrations.sdpa import autocast, scaled_dot_product_attention
-from fmhagen.runtime.call import route
+from fmhagen.runtime.call import fp8, route
 
 _DTYPES = (torch.bfloat16, torch.float16)
 _WIDEST = 512
@@ -102,6 +102,8 @@ def _may_skip_op(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def _obstacle(query: Tensor, value: Tensor, is_flash: bool) -> str | None:
     if query.dtype not in _DTYPES:
         return f"query is {query.dtype}"
+    if value.dtype in fp8.NAMES:
+        return f"value is {value.dtype}"
     for name, tensor in (("query", query), ("value", value)):
         if tensor.dim() < 2 or not 0 < tensor.shape[-1] <= _WIDEST:
             return f"{name} has no head dim from 1 to {_WIDEST}"

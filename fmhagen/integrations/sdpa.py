@@ -9,7 +9,7 @@ from torch import Tensor
 from fmhagen.api.derive import Options, band_of
 from fmhagen.api.functional import attention
 from fmhagen.api.kernels import CALLS, prepare
-from fmhagen.runtime.call import autograd, checks, masks, route, tensors
+from fmhagen.runtime.call import autograd, checks, fp8, masks, route, tensors
 from fmhagen.runtime.call.kernel import Call
 from fmhagen.runtime.call.memo import Prepared, Shapes
 from fmhagen.runtime.call.tensors import Tensors
@@ -77,8 +77,8 @@ def _align_of(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> str:
 
 
 def _is_autocast(tensor: object) -> bool:
-    """As in torch, float64 and integers stay as they are."""
-    return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
+    """As in torch, float64 and integers stay as they are. So does FP8, which is never copied."""
+    return isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _prepare(given: Tensors, options: tuple[bool, str, bool]) -> Prepared[Call]:
@@ -125,6 +125,8 @@ def _through_views(
     if not _broadcasts(query, key, value, grouped):
         return _heads_first(query, key, value, mask, options)
     leading = _broadcast_shape(query, key, value, grouped)
+    if key.dtype in fp8.NAMES:
+        raise ValueError("key is in FP8, so nothing may broadcast: pass (batch, heads, seq, dim), and see enable_gqa")
     q, k, v = (_with_four_dims(tensor, leading, grouped) for tensor in (query, key, value))
     if k.shape[1] != v.shape[1]:
         k, v = _with_common_heads(q.shape[1], k, v)

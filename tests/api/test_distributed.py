@@ -64,6 +64,16 @@ def with_one_kv_head_and_a_loaded_kernel(mesh, device, spec):
     assert_is(out, kernel(q, k, v), Shard(2))
 
 
+def scaled(mesh, device, spec):
+    """A scale a head is cut with the heads, and a single one is held by all."""
+    for heads_kv, kv_placement in [(2, Shard(2)), (1, Replicate())]:
+        q, k, v = (random(2, 20, heads, 128).to(torch.float8_e4m3fn) for heads in (4, heads_kv, heads_kv))
+        scales = {"q_scale": torch.rand(4), "k_scale": torch.rand(heads_kv), "v_scale": torch.rand(())}
+        placed = {name: spread(scale, mesh, Replicate()) for name, scale in scales.items()}
+        operands = map(spread, (q, k, v), [mesh] * 3, [Shard(2), kv_placement, kv_placement])
+        assert_is(fmhagen.attention(*operands, **placed), fmhagen.attention(q, k, v, **scales), Shard(2))
+
+
 def compiled(mesh, device, spec):
     whole = [random(2, 4, 70, 128, device=device) for _ in "qkv"]
     out = torch.compile(sdpa, backend="aot_eager", fullgraph=True)(*(spread(t, mesh, Shard(1)) for t in whole))
@@ -143,7 +153,7 @@ def on_a_rank(rank, folder, device, spec):
         mesh = init_device_mesh(device.type, (2,))
         checks = [by_batch_or_head, with_further_tensors, with_one_kv_head_and_a_loaded_kernel, compiled]
         gathering = [gathered, differentiated, masked] * on_cpu  # gloo cannot gather on a GPU
-        for check in [*checks, after_a_collective, *gathering]:
+        for check in [*checks, after_a_collective, *gathering, *[scaled] * on_cpu]:
             check(mesh, device, spec)
     dist.destroy_process_group()
 

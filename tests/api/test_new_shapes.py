@@ -87,6 +87,12 @@ def good_call(rng, form):
         call["labels"] = {"doc": view(rng, batch, positions + (rng.random() < 0.05), dtype=torch.int32)}
     if "chosen" in form:
         call["indices"] = view(rng, *rows, rng.choice([5, 2000]), dtype=torch.int32)
+    if "fp8" in form:
+        for name in "qkv" if "throughout" in form else "kv":
+            call[name] = view(rng, *call[name].shape[:-1], 128).view(torch.float8_e4m3fn)[..., :64]
+            heads, one = call[name].shape[-2], torch.empty(())
+            if name != "v" or rng.random() < 0.7:
+                call[f"{name}_scale"] = rng.choice([one[None], one.expand(heads), *[torch.empty(heads)] * 3])
     if "shared" in form and rng.random() < 0.7:
         call["v"] = call["k"][...]
     if "out" in form:
@@ -118,7 +124,7 @@ SPOILERS = [
     lambda t, rng, call: t[0],
     lambda t, rng, call: t.double(),
     lambda t, rng, call: t.to("meta"),
-    lambda t, rng, call: t.new_zeros(t.shape).to_sparse(),
+    lambda t, rng, call: torch.zeros(t.shape).to_sparse(),
     lambda t, rng, call: t.new_empty(t.numel() + 1)[1:].view(t.shape),
     lambda t, rng, call: t.new_empty(*t.shape, 2)[..., 0],
     lambda t, rng, call: t.new_empty(*t.shape[:-1], t.shape[-1] + 4)[..., :-4],
@@ -197,8 +203,10 @@ def test_attention_agrees_with_its_full_checks(form, launches, full_checks):
 
 @pytest.mark.usefixtures("_never_warm")
 @pytest.mark.parametrize("launches", ["own scratch"], indirect=True)
-@pytest.mark.parametrize("form", ["dense masked", "paged masked", "ragged paged chosen"])
-def test_masks_agree_with_their_full_checks(form, launches, full_checks):
+@pytest.mark.parametrize(
+    "form", ["dense masked", "paged masked", "ragged paged chosen", "ragged paged fp8 out", "dense fp8 throughout"]
+)
+def test_masks_and_scales_agree_with_their_full_checks(form, launches, full_checks):
     rng = random.Random(form)
     calls = (any_call(rng, form) for _ in range(300))
     assert_agree(fmhagen.attention, forgetting(fmhagen.attention), calls, launches, full_checks)

@@ -11,7 +11,7 @@ from fmhagen.integrations.sdpa import autocast
 from fmhagen.integrations.transformers import batching, packing
 from fmhagen.integrations.transformers.narrowing import narrowing
 from fmhagen.integrations.transformers.visible import FULL, OTHERWISE, Spans, Visible
-from fmhagen.runtime.call import route
+from fmhagen.runtime.call import fp8, route
 
 # Arguments that would change the result; `sinks`, unlike `s_aux`, differs from query to query. Models also pass many
 # that mean nothing to attention, so a new release of Transformers needs a look before pyproject.toml admits it.
@@ -36,6 +36,8 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_rest(attention_mask, others)
+    if key.dtype in fp8.NAMES:
+        raise ValueError(f"key is {key.dtype}, and a layer passes no scales: call fmhagen.attention on an FP8 cache")
     sinks = None if s_aux is None else s_aux.float()
     if batching.is_step(attention_mask, others):
         given = others | {"attention_mask": attention_mask, "position_bias": position_bias, "indices": indices}
