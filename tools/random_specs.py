@@ -56,6 +56,7 @@ CONDITIONS: list[Values] = [
     {"where": "k_pos < 4 or abs(q_pos - k_pos) < 100 * (1 + head % 3)"},
     {"where": "kept[k_pos] and (k_pos - q_pos) % 500 < 400", "labels": ["kept"]},
 ]
+FP8_KINDS: list[Values] = [{"kv_dtype": "e4m3"}, {"kv_dtype": "e4m3", "q_dtype": "e4m3"}, {"kv_dtype": "e5m2"}]
 
 
 def random_specs(arch: str, seed: int = 0) -> Iterator[Values]:
@@ -92,6 +93,18 @@ def masked_specs(arch: str, seed: int = 0) -> Iterator[Values]:
         values = values | {"mask": band | rng.choice([where, where, tensor, tensor, where | tensor, {"indices": True}])}
         if _plans(values, "forward"):
             yield values
+
+
+def fp8_specs(arch: str, seed: int = 0, masks: bool = False) -> Iterator[Values]:
+    """Those that are also accepted with FP8. They take its three kinds in turn."""
+    rng, kinds = random.Random(f"fp8 {arch} {seed}"), itertools.cycle(FP8_KINDS)
+    kind = next(kinds)
+    for values in (masked_specs if masks else accepted_specs)(arch, seed):
+        order = rng.choice([None, None, "dynamic", "planned"]) if arch == "sm_90a" else None
+        values = _without_gaps(values | kind | {"schedule": {"order": order} | values.get("schedule", {})})
+        if _plans(values, "forward"):
+            yield values
+            kind = next(kinds)
 
 
 def backward_specs(arch: str, seed: int = 0, masks: bool = False) -> Iterator[Values]:
@@ -204,13 +217,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--arch", choices=list(ARCHITECTURES), default="sm_100a")
-    parser.add_argument("--backward", action="store_true", help="each with a backward module")
+    kind = parser.add_mutually_exclusive_group()
+    for flag, listing, about in [("--backward", backward_specs, "a backward module"), ("--fp8", fp8_specs, "FP8")]:
+        kind.add_argument(flag, action="store_const", dest="listing", const=listing, help=f"each with {about}")
     parser.add_argument("--masks", action="store_true", help="each with a condition, an attn_mask or indices")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     forward = (masked_specs if arguments.masks else accepted_specs)(arguments.arch, arguments.seed)
-    specs = backward_specs(arguments.arch, arguments.seed, arguments.masks) if arguments.backward else forward
+    specs = arguments.listing(arguments.arch, arguments.seed, arguments.masks) if arguments.listing else forward
     for number, spec in enumerate(itertools.islice(specs, arguments.count)):
         (arguments.folder / f"random_{number:02}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))

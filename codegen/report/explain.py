@@ -53,6 +53,8 @@ def as_json(plan: Plan) -> dict[str, object]:
     return {
         "arch": attention.arch,
         "dtype": attention.dtype,
+        "kv_dtype": attention.kv_dtype,
+        "q_dtype": attention.q_dtype,
         "head_dim": {"qk": attention.head_dim_qk, "v": attention.head_dim_v},
         "mask": attention.mask.model_dump(mode="json"),
         "batch": "varlen" if attention.varlen else "dense",
@@ -104,6 +106,7 @@ def title(program: Program) -> str:
     qk, v = attention.head_dim_qk, attention.head_dim_v
     parts = [attention.dtype, f"head_dim {qk}" if qk == v else f"head_dim {qk}/{v}", _mask(attention)]
     features = {
+        f"{'Q, ' if attention.q_dtype else ''}K and V in {attention.kv_dtype}": attention.kv_dtype,
         "a condition": attention.where is not None,
         "a bias" if attention.biased else "a mask tensor": attention.mask.tensor,
         "chosen keys": attention.mask.indices,
@@ -144,6 +147,9 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
     if plan.tile_v < plan.attention.head_dim_v:
         rows.append(["V", f"in slices of {plan.tile_v} columns"])
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
+    if plan.attention.kv_dtype:
+        widened = "Q K' in FP8, and V" if plan.fp8_qk else "Q, K and V" if plan.attention.q_dtype else "K and V"
+        rows.append(["FP8", f"{widened} widened to {plan.attention.pv_dtype}"])
     grown = f"when scores outgrow the row's maximum by 2^{plan.rescale_threshold:g}"
     when = grown if plan.rescale_threshold else "whenever a row's maximum grows"
     rows.append(["rescale", when if plan.attention.has_maximum else "never"])

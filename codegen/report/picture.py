@@ -190,6 +190,7 @@ def _arrow(page: _Page, channel: Channel, start: float, ends: Sequence[float], c
             line = f"M{start:.1f} {page.y}H{end:.1f}"
         page.add("path", d=f"{line}m{back} -4l{-back} 4l{back} 4", stroke=INK, fill="none")
     slot = min(12, 120 / channel.stages)
+    colour = COLOURS.get(channel.before or channel.name, GREY)
     for stage in range(channel.stages):
-        page.box(middle + (stage - channel.stages / 2) * slot, page.y - 6, slot, 12, COLOURS.get(channel.name, GREY))
+        page.box(middle + (stage - channel.stages / 2) * slot, page.y - 6, slot, 12, colour)
     page.text(middle, page.y - 11, f"{channel.name}: {channel.stages} slot{'s' * (channel.stages > 1)}")

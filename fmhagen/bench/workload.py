@@ -13,12 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fmhagen.bench.gradients import ExpectedGradients, forward_of
 from fmhagen.runtime.call.backward import BackwardKernel
 from fmhagen.runtime.call.kernel import Kernel
-from fmhagen.runtime.call.tensors import Tensors
+from fmhagen.runtime.call.tensors import DTYPES, Tensors
 from fmhagen.runtime.interface import Interface, Mask
 from fmhagen.runtime.partial import Partial, merge
 from fmhagen.verify import reference
 from fmhagen.verify.inputs import Inputs, keywords, lay_out
 from fmhagen.verify.judge import Expected
+from fmhagen.verify.quantised import scales_of_heads
 from fmhagen.verify.random_masks import RandomMasks
 from fmhagen.verify.visibility import chooses_keys
 
@@ -104,14 +105,18 @@ class Workload:
 
     @property
     def _key_bytes(self) -> int:
-        return 2 * (self.interface.head_dim_qk + (0 if self.interface.v_is_k else self.interface.head_dim_v))
+        interface = self.interface
+        columns = interface.head_dim_qk + (0 if interface.v_is_k else interface.head_dim_v)
+        return columns * DTYPES[interface.arguments["k"].dtype].itemsize
 
     def inputs(self, device: torch.device) -> Inputs:
         """Random values: on zeros a GPU draws less power and runs faster than it ever will in use."""
         rows = [1] * self.batch if self.decodes else self.lengths
         generator = torch.Generator(device).manual_seed(0)
         interface = forward_of(self.interface).model_copy(update={"tile_q": MASK_BLOCK, "tile_kv": MASK_BLOCK})
-        inputs = Inputs.random(interface, generator, rows, self.lengths, (self.heads_q, self.heads_kv))
+        heads = self.heads_q, self.heads_kv
+        inputs = Inputs.random(interface, generator, rows, self.lengths, heads)
+        inputs = inputs.having(**scales_of_heads(interface, heads, device))
         if not chooses_keys(interface):
             return inputs
         masks = RandomMasks(interface, generator, inputs.row_counts, inputs.key_counts, self.heads_q)
@@ -200,7 +205,7 @@ def torch_backends(interface: Interface, inputs: Inputs) -> dict[str, Attention]
 
 
 def is_plain(interface: Interface, inputs: Inputs) -> bool:
-    changed = interface.softcap or interface.score or interface.where or interface.pointwise
+    changed = interface.softcap or interface.score or interface.where or interface.pointwise or interface.kv_dtype
     return not (inputs.others or changed or inputs.keys)
 
 

@@ -2,7 +2,7 @@
 
 The figures are TFLOP/s, or for a decode kernel the GB/s at which one query reads the cache.
 They count only the keys that are seen. Labels, masks and indices are random.
-A contender is timed only if its result is right.
+A contender is timed only if its result is right. Torch's backends take no FP8.
 A spec with `backward` gets a second table, for its whole backward pass.
 """
 
@@ -67,6 +67,8 @@ def _report(kernel: "Kernel | BackwardKernel", workload: "Workload") -> bool:
         print(f"fmhagen: error: {kernel.name} is wrong at {workload}: {misses[0]}", file=sys.stderr)
         return False
     cells = dict.fromkeys(["fmhagen", *BACKENDS, "ratio"], "-")
+    if kernel.interface.kv_dtype:
+        cells |= dict.fromkeys(BACKENDS, "no FP8")
     for name, call in backends.items():
         if check(call):
             cells[name] = "wrong"

@@ -38,7 +38,9 @@ def test_shipped_kernel_passes_verify(name, arch):
     assert verify(name, arch) == 0
 
 
-@pytest.mark.parametrize("name", [*sweep.specs(), *sweep.mask_specs(), *sweep.weight_specs(), *sweep.call_specs()])
+@pytest.mark.parametrize(
+    "name", [*sweep.specs(), *sweep.mask_specs(), *sweep.weight_specs(), *sweep.call_specs(), *sweep.fp8_specs()]
+)
 def test_sweep_kernel_passes_verify(name, arch, tmp_path):
     assert verify(str(sweep.write(name, tmp_path)), arch) == 0
 

@@ -3,8 +3,8 @@ Each architecture's come a second time, in the dynamic and planned orders.
 
 `python -m tests.support.sweep FOLDER` writes them, to compile and verify like any others. With `--backward` it writes
 the sweep of specs that have a backward module, on Hopper. With `--masks` it writes those with a
-condition, an attn_mask or indices, with `--weights` those with a sigmoid, a ReLU or a fixed maximum, and with
-`--calls` those with dropout, constants, a pooled cache or appended keys.
+condition, an attn_mask or indices, with `--weights` those with a sigmoid, a ReLU or a fixed maximum, with
+`--calls` those with dropout, constants, a pooled cache or appended keys, and with `--fp8` those in FP8.
 """
 
 import argparse
@@ -14,6 +14,9 @@ import random
 from pathlib import Path
 
 import yaml
+
+from fmhagen.codegen.check import try_plan
+from tools.random_specs import FP8_KINDS
 
 ARCHS = ("sm_90a", "sm_100a")
 FEATURES = {
@@ -151,6 +154,18 @@ CALLED = (
     ({}, _SERVED | _BLACKWELL | _INTERLEAVED | {"head_dim": 128, "cache": "pooled"}),
     ({}, _BLACKWELL | {"head_dim": 256, "mask": MASKS["band"], "batch": "varlen", "cache": "pooled"}),
 )
+# An architecture and head dims for each forward family. In four specs, each kind of FP8 meets every value below there.
+FP8_FAMILIES = {
+    "sm90": ("sm_90a", (64, 128, 256, {"qk": 208, "v": 80})),
+    "sm90_wide": ("sm_90a", (512, 512, 336, _LATENT["head_dim"])),
+    "sm100": ("sm_100a", (80, 128, 256, _LATENT["head_dim"])),
+}
+FP8_FEATURES = {name: values for name, values in FEATURES.items() if name not in ("head_dim", "decode")} | {
+    "cache": (*FEATURES["cache"], "pooled"),
+    "work": ({}, {"decode": True}, *({"schedule": {"order": order}} for order in ("dynamic", "planned"))),
+    "pattern": ({}, CONDITIONS["documents"], {"tensor": "fp32"}, {"indices": True}),
+    "weights": ({}, {}, _DROPS, {"offset": 2}),
+}
 
 
 def pairs_in(choices):
@@ -282,6 +297,36 @@ def mask_specs():
     return {f"sweep_masks_{i:02}": yaml.safe_dump(mask_spec(i), sort_keys=False) for i in range(len(MASKED))}
 
 
+def fp8_spec(arch, kind, choice, index):
+    values = spec(arch, choice | {"decode": False}, index) | kind | choice["work"]
+    values["softmax"] |= choice["weights"]
+    pages = {"tiler": {"page": 1}} if choice["cache"] == "paged" and index % 2 else {}
+    return values | pages | {"mask": _BANDS[choice["mask"]] | choice["pattern"]}
+
+
+def _fp8_group(family, kind):
+    """Each feature's values are dealt to the four specs at random, and swapped until all four are accepted."""
+    (arch, head_dims), seeded = FP8_FAMILIES[family], random.Random(f"{family} {kind}")
+    dealt = {name: seeded.sample((each * 2)[:4], 4) for name, each in (FP8_FEATURES | {"head_dim": head_dims}).items()}
+    for _ in range(1000):
+        group = [fp8_spec(arch, kind, {name: each[i] for name, each in dealt.items()}, i) for i in range(4)]
+        if (refused := next((i for i in range(4) if not try_plan(group[i])), None)) is None:
+            return group
+        values, other = dealt[seeded.choice(list(dealt))], seeded.randrange(4)
+        values[refused], values[other] = values[other], values[refused]
+    raise AssertionError(f"{family} refuses some feature with {kind}")
+
+
+@functools.cache
+def fp8_specs():
+    groups = {family: [each for kind in FP8_KINDS for each in _fp8_group(family, kind)] for family in FP8_FAMILIES}
+    return {
+        f"sweep_fp8_{family}_{i:02}": yaml.safe_dump(each, sort_keys=False)
+        for family, group in groups.items()
+        for i, each in enumerate(group)
+    }
+
+
 def _listed_specs(kind, rows):
     values = ({"dtype": "bf16", **rest, "softmax": softmax} for softmax, rest in rows)
     return {f"sweep_{kind}_{i:02}": yaml.safe_dump(each, sort_keys=False) for i, each in enumerate(values)}
@@ -289,7 +334,13 @@ def _listed_specs(kind, rows):
 
 weight_specs = functools.partial(_listed_specs, "weights", WEIGHED)
 call_specs = functools.partial(_listed_specs, "calls", CALLED)
-LISTINGS = {"gradients": backward_specs, "masks": mask_specs, "weights": weight_specs, "calls": call_specs}
+LISTINGS = {
+    "gradients": backward_specs,
+    "masks": mask_specs,
+    "weights": weight_specs,
+    "calls": call_specs,
+    "fp8": fp8_specs,
+}
 
 
 def write(name, folder):

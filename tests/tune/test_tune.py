@@ -70,6 +70,13 @@ def test_candidates_differ_in_how_and_never_in_what_they_compute(arch):
     assert len({candidate.target.key for candidate in field[:24]}) == 24
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_candidates_keep_their_fp8_types(arch):
+    values = {"arch": arch, "dtype": "bf16", "head_dim": 128, "kv_dtype": "e4m3", "q_dtype": "e4m3"}
+    field = list(itertools.islice(candidates("spec", values), 5))
+    assert [each.target.module.interface.q_dtype for each in field] == ["e4m3"] * 5
+
+
 @pytest.mark.parametrize("head_dim", [64, 512])
 def test_the_backwards_candidates_leave_the_forward_and_the_keys_that_are_set(head_dim):
     values = {"arch": "sm_90a", "dtype": "bf16", "head_dim": head_dim, "backward": {"stages": 2}}

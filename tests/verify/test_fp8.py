@@ -7,6 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fmhagen.bench import timing
+from fmhagen.bench.workload import Workload
+from fmhagen.cli import bench
 from fmhagen.verify import verify
 from fmhagen.verify.cases import fp8
 from fmhagen.verify.forward_trial import ForwardTrial
@@ -188,3 +191,12 @@ def test_the_reference_gives_the_results_that_are_known(monkeypatch):
     fp8.long_sum(trial)
     for out, wanted in zip(found, [0.5 / (1 + 1 / math.e)] * 2 + [1.125], strict=True):
         torch.testing.assert_close(out, torch.full_like(out, wanted))
+
+
+@pytest.mark.parametrize("lines", [THROUGHOUT, PAGED])
+def test_bench_checks_with_scales_and_says_that_torch_has_no_fp8(lines, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "compare", lambda contenders, method: dict.fromkeys(contenders, 1e-7))
+    workload = Workload(interface_of(lines), 100, 3, 4, 2)
+    assert workload.cache_bytes == 3 * 100 * 2 * (16 + 16)
+    assert bench._report(kernel_of(lines), workload) and capsys.readouterr().out.count("no FP8") == 3
+    assert not bench._report(kernel_of(lines, ignoring("v")), workload)

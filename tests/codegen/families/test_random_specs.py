@@ -11,7 +11,7 @@ from fmhagen.codegen.families import make_program
 from fmhagen.codegen.spec.errors import SpecError
 from fmhagen.codegen.spec.schema import Spec
 from tests.support import lints
-from tools.random_specs import KINDS, accepted_specs, backward_specs, random_specs
+from tools.random_specs import FP8_KINDS, KINDS, accepted_specs, backward_specs, fp8_specs, random_specs
 
 ARCHS = ("sm_100a", "sm_90a")
 
@@ -40,6 +40,12 @@ def test_a_spec_is_refused_at_a_position_or_gives_a_module(arch, tmp_path):
 def test_an_accepted_spec_compiles(arch, number, tmp_path, compiled):
     path = write(tmp_path, next(itertools.islice(accepted_specs(arch), number, None)))
     assert lints.unexplained(compiled(path).lints, plan_file(path).main) == []
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_fp8_specs_take_each_kind_in_turn_and_give_modules(arch, tmp_path):
+    for kind, values in zip(FP8_KINDS, fp8_specs(arch), strict=False):
+        assert kind.items() <= values.items() and "mKScale" in module_text(write(tmp_path, values))
 
 
 @pytest.mark.parametrize(

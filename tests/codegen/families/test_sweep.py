@@ -1,7 +1,10 @@
 """The sweep's specs cover what they claim to, and build. test_gpu.py verifies them."""
 
+import itertools
+
 import pytest
 
+from fmhagen.codegen.emit.build import plan_file
 from fmhagen.codegen.spec import expressions
 from fmhagen.loading.sources import module_of
 from fmhagen.verify import reference
@@ -46,3 +49,22 @@ def test_narrow_and_wide_heads_meet_both_drawn_orders_and_pages_of_any_size(arch
     assert len(kinds) == 4
     assert {each.cache for each in built if each.planned} == {"dense", "padded", "paged"}
     assert 1 in {each.page for each in built}
+
+
+@pytest.mark.parametrize("family", sweep.FP8_FAMILIES)
+def test_each_kind_of_fp8_meets_every_feature_on_each_family(family, tmp_path):
+    names = [name for name in sweep.fp8_specs() if name[:-3] == f"sweep_fp8_{family}"]
+    paths = [sweep.write(name, tmp_path) for name in names]
+    assert {type(plan_file(path).main).__module__.split(".")[-2] for path in paths} == {family}
+    built = [module_of(path).interface for path in paths]
+    groups = [list(group) for _, group in itertools.groupby(built, lambda each: (each.kv_dtype, each.q_dtype))]
+    assert [(group[0].kv_dtype, group[0].q_dtype) for group in groups] == [
+        ("e4m3", None),
+        ("e4m3", "e4m3"),
+        ("e5m2", None),
+    ]
+    for group in groups:
+        assert len({each.cache for each in group}) == len({each.mask for each in group}) == 4
+        assert {"sinks", "dropout", "attn_mask", "indices", "row_sum"} <= {n for each in group for n in each.tensors}
+        for feature in ("softcap", "score", "where", "offset", "varlen", "v_is_k", "planned", "host_splits"):
+            assert {bool(getattr(each, feature)) for each in group} == {False, True}

@@ -153,6 +153,34 @@ def test_the_cycles_of_a_step(explain):
     assert found == {"cycles": cycles, "bounds": ["tensor cores"], "share_of_peak": 1}
 
 
+@pytest.mark.parametrize(
+    ("types", "products", "tiles_in_smem"),
+    [
+        ("kv_dtype: e5m2", 2, 2 * (1 + 1 + 2) + 2 * (2 * 2 + 1)),  # K and V land, are read, and are written wide
+        ("kv_dtype: e4m3\nq_dtype: e4m3", 1.5, 1 + (1 + 1 + 2) + 2 * (1 + 2) + 1),  # Q and K stay narrow
+    ],
+)
+def test_the_cycles_of_an_fp8_step(explain, types, products, tiles_in_smem):
+    choices = "tiler: {q: 128, kv: 128}\noperands: {q: smem, p: rmem}\nschedule: {cluster: 1}"
+    tile = 128 * 128  # bytes in FP8
+    cycles = {
+        "tensor cores": products * 2 * 128**3 // 4096,
+        "exponentials": 128**2 // 16,
+        "SMEM": tiles_in_smem * tile // 128,
+        "L2": 2 * tile // 64,
+    }
+    assert explain("sm_90a", 128, f"{types}\n{choices}", "--json")["estimate"]["cycles"] == cycles
+
+
+@pytest.mark.parametrize(("arch", "head_dim"), [("sm_90a", 128), ("sm_90a", 512), ("sm_100a", 128)])
+def test_fp8_is_named_and_reviewed(explain, arch, head_dim, capsys, tmp_path):
+    assert "K and V in e5m2." in explain(arch, head_dim, "kv_dtype: e5m2")
+    assert resources(module_text(Path("spec.yaml")))["FP8"] == "K and V widened to bf16"
+    plan = explain(arch, head_dim, "kv_dtype: e4m3\nq_dtype: e4m3", "--json", "--layouts")
+    assert (plan["kv_dtype"], plan["q_dtype"], plan["layouts"][1]["dtype"]) == ("e4m3", "e4m3", "fp16")
+    assert_agrees_and_fits(Path("spec.yaml"), capsys, tmp_path)
+
+
 def test_the_cycles_of_a_fused_backward_step(explain):
     tile = 64 * 128 * 2  # bytes of Q, dO, dS, or a team's K or V; dQ is twice that
     operands = 2 * (2 + 2 + 1 + 1 + 2) * tile  # two teams read both sides of S, dP and dQ, and one of dV and dK
