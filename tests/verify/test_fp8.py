@@ -32,7 +32,12 @@ RIGHT = {
     CACHE: _VIEWS | {"huge_logits", "long_mean"},
     PAGED: OWN | {"largest_values", "huge_logits", "wrong_pages", "wrong_offsets", "batch_independence", "empty"},
     LATENT: OWN | {"growing_maximum", "negative_logits", "huge_logits", "scale", "sinks", "nan_key", "views"},
-    f"{THROUGHOUT}\ndtype: fp16\nmask: {{tensor: bool}}": {"largest_values", "most_positions", "full_blocks", "fenced"},
+    f"{THROUGHOUT}\ndtype: fp16\nmask: {{tensor: bool}}": {
+        "largest_values",
+        "most_positions",
+        "scratch_size",
+        "fenced",
+    },
     FIXED: {"visible_keys", "far_logits", "any_scale", "beyond_the_maximum", "odd_scales"},
 }
 

@@ -69,7 +69,14 @@ def scratch_size(trial: Trial) -> None:
         seq = LONG // batch
         sizes = {"batch": batch, "heads_q": heads_q, "heads_kv": heads_kv, "chosen": 2048, "splits": 1}
         sizes |= dict.fromkeys(("seq_q", "seq_k", "positions"), seq) | dict.fromkeys(("tokens_q", "tokens_k"), LONG)
-        sizes |= {"page_size": 64, "max_pages": seq // 64, "pages": LONG // 64}
+        sizes |= {
+            "page_size": 64,
+            "max_pages": seq // 64,
+            "pages": LONG // 64,
+            "q_scales": 1,
+            "k_scales": 1,
+            "v_scales": 1,
+        }
         masked = "attn_mask" in trial.declared.arguments
         for mask in product((1, batch), (1, heads_q), (1, seq)) if masked else [()]:
             every = trial.declared.with_scratch(sizes | dict(zip(masks.DIMS, mask, strict=False)), 132)
