@@ -22,6 +22,10 @@ def swap_the_swizzle(ptx: str) -> str:
     return _with_descriptor(ptx, "xor.b64", 0b110 << 61)
 
 
+def read_fp8_as_16_bits(ptx: str) -> str:
+    return ptx.replace("kind::f8f6f4", "kind::f16")
+
+
 def signal_the_leader_alone(ptx: str) -> str:
     return re.sub(r"(tcgen05\.commit\S+multicast\S+\s+\[[^]]*\]),[^;]*;", r"\1, 1;", ptx)
 
@@ -37,6 +41,12 @@ def shift_the_copies(ptx: str) -> str:
     return re.sub(copy, r"{ .reg .b64 other; xor.b64 other, \2, 2; \1other; }", ptx)
 
 
+def swap_the_type(ptx: str) -> str:
+    """Tell every MMA that its operands have the other FP8 type."""
+    mma = r"((?:@\S+ )?tcgen05\.mma\S+\s+\[[^]]*\], [^,]+, [^,]+, )([^,]+)([^;]*;)"
+    return re.sub(mma, r"{ .reg .b32 other; xor.b32 other, \2, 0x480; \1other\3 }", ptx)
+
+
 def _with_descriptor(ptx: str, operation: str, operand: int) -> str:
     """Changes the last MMA in the text. The first may work on scores that are all masked."""
     *_, mma = re.finditer(_MMA, ptx)
@@ -49,4 +59,7 @@ TAMPERINGS: dict[str, tuple[Callable[[str], str], ...]] = {
     "fa4_pair": (signal_the_leader_alone,),
     "fa4_latent": (shift_the_copies,),
     "ffpa_d512": (shift_every_descriptor,),
+    "fa4_e4m3_d128": (shift_a_descriptor, shift_tmem_stores, swap_the_swizzle, swap_the_type, read_fp8_as_16_bits),
+    "fa4_e4m3_latent": (shift_the_copies,),
+    "fa4_e4m3_pair": (shift_every_descriptor,),
 }
