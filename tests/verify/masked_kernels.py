@@ -100,16 +100,16 @@ class Forward(Tiled, TorchAttention):
         super().__init__(**interface_of(lines).model_dump())
 
     def attend(self, results, q, k, v, scale):
-        k, v = (self.spread_heads(tensor, q.shape[2]).float().transpose(1, 2) for tensor in (k, v))
-        hidden, counts = self.hidden(q.shape[1], k.shape[2]), self.counts(k.shape[2])
-        scores = TorchAttention.scores(self, q.float().transpose(1, 2) @ k.mT, hidden, scale)
+        products, v, scale = self.operands(q, k, v, scale)
+        hidden, counts = self.hidden(*products.shape[2:]), self.counts(k.shape[1])
+        scores = TorchAttention.scores(self, products, hidden, scale)
         logits = self.biased(scores).masked_fill(hidden, -math.inf)
         sinks = self.sinks().view(-1, 1).expand(logits.shape[:3])
         row_max = pad(logits, (0, 1), value=-math.inf).amax(3)
         weights, top = (logits - row_max.nan_to_num(neginf=0).unsqueeze(3)).exp(), torch.maximum(row_max, sinks)
         shrink, sink_weight = ((logit - top.nan_to_num(neginf=0)).exp() for logit in (row_max, sinks))
-        out = (weights.to(q.dtype).float() * counts * self.kept(weights)) @ self.loaded(v, hidden) * shrink.unsqueeze(3)
-        self.store(results, out, top, (weights * counts).sum(3) * shrink + sink_weight)
+        out = self.weighted_sum(weights.to(q.dtype).float() * counts * self.kept(weights), self.loaded(v, hidden))
+        self.store(results, out * shrink.unsqueeze(3), top, (weights * counts).sum(3) * shrink + sink_weight)
 
 
 class Backward(Tiled, RoundingBackward):
