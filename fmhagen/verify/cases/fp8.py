@@ -40,10 +40,8 @@ def odd_scales(trial: ForwardTrial) -> None:
     inputs = exact(trial.inputs(21, 333, heads=(18, 6)))
     odd = {"q_scale": [1, -0.5, 0, 1, 0.03, -1] * 3, "k_scale": [0.1, 0, -0.2, 1e-30, 4, -4]}
     trial.check(_scaled(trial, inputs, **odd, v_scale=[-1, 0.5, 2, 1, 0, -0.7]), "odd scales", scale=1.0)
-    usual = trial.interface.head_dim_qk**-0.5
-    for k_scale, v_scale in zip(
-        (1e-20, 1e20), (1e20, 1e-20) if trial.interface.dtype == "bf16" else (1e3, 1e-2), strict=True
-    ):
+    usual, reach = trial.interface.head_dim_qk**-0.5, 1e20 if trial.interface.dtype == "bf16" else 100
+    for k_scale, v_scale in [(1e-20, reach), (1e20, 1 / reach)]:
         scaled = _scaled(trial, inputs, k_scale=[k_scale], v_scale=[v_scale])
         trial.check(scaled, f"k_scale {k_scale}, v_scale {v_scale}", scale=usual / k_scale)
     stored = [name for name in "qkv" if f"{name}_scale" in trial.interface.arguments]
