@@ -54,7 +54,7 @@ class Bench:
         fmhagen.spec_for(*problem.operands, arch="sm_90a", **problem.options)
         for name in self._peers(row):
             try:
-                with _until(deadline), warnings.catch_warnings(action="ignore"):
+                with until(deadline), warnings.catch_warnings(action="ignore"):
                     if name == FLEX:
                         self._flex[row] = peers.Flex(problem)
                     if name != RAGGED:
@@ -124,6 +124,12 @@ class Bench:
             (measured.refusals if refused else measured.failures)[f"{name}, {direction}"] = shelter.described(error)
 
 
+def call_on_meta(row: Row) -> None:
+    problem = Problem.of(row, torch.device("meta"))
+    for attend in (problem.ours, *([peers.ragged(problem)] if RAGGED in row.peers else [])):
+        attend()
+
+
 def _forward(make: Callable[[Problem], peers.Attend], problem: Problem, checker: Checker) -> Entry:
     attend = make(problem)
     return Entry(attend, checker.flops["forward"], checker.misses(attend()))
@@ -167,7 +173,7 @@ def replay_of(call: Callable[[], Any]) -> timing.Contender | None:
 
 
 @contextlib.contextmanager
-def _until(deadline: float) -> Iterator[None]:
+def until(deadline: float) -> Iterator[None]:
     def ring(*_: object) -> None:
         raise TimeoutError("it did not compile in time")
 

@@ -9,26 +9,36 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from benchmarks.masks.results import Measured, Results
-from benchmarks.masks.rows import Row
 
-WARM_SECONDS = 58  # after which a compilation is given up
+WARM_SHARE = 0.6  # of a run's time, after which a compilation is given up
+START_SECONDS = 30  # for a process that replaces a lost one
 GRACE_SECONDS = 3  # for a process to say so
 ROW_SECONDS = 12
 START_METHOD: Final = "spawn"
 
-Serve = Callable[[Connection, Sequence[Row], float], None]
+
+class Row(Protocol):
+    @property
+    def label(self) -> str: ...
+    @property
+    def team(self) -> str: ...
+
+
+Serve = Callable[[Connection, Sequence[Any], float], None]
 """Warms the rows until a time.time(), and sends empty Results. To each row that it is then sent, it answers with its
 Measured and whether it can go on."""
 
 
-def serve_from(folder: Path, with_peers: bool, pipe: Connection, rows: Sequence[Row], deadline: float) -> None:
-    """A Serve, given its first two arguments."""
+def serve_from(
+    package: str, folder: Path, with_peers: bool, pipe: Connection, rows: Sequence[Row], deadline: float
+) -> None:
+    """A Serve, given its first three arguments."""
     from benchmarks.masks import worker  # imports torch, which the process that starts the others need not wait for
 
-    worker.serve(folder, with_peers, pipe, rows, deadline)
+    worker.serve(package, folder, with_peers, pipe, rows, deadline)
 
 
 class _Worker:
@@ -55,11 +65,12 @@ class _Worker:
 def measure(rows: Sequence[Row], serve: Serve, seconds: float) -> Iterator[Results]:
     """The results so far, after each row. Rows that are not reached in so many seconds fail."""
     start, results = time.time(), Results()
+    warm = start + WARM_SHARE * seconds
     teams = {row.team: [each for each in rows if each.team == row.team] for row in rows}
-    workers = {team: _Worker(serve, own, start + WARM_SECONDS) for team, own in teams.items()}
+    workers = {team: _Worker(serve, own, warm) for team, own in teams.items()}
     try:
         for worker in workers.values():
-            results = worker.answer(start + WARM_SECONDS + GRACE_SECONDS) or results
+            results = worker.answer(warm + GRACE_SECONDS) or results
         print(f"{len(workers)} processes warmed up in {time.time() - start:.0f} s", flush=True)
         for row in rows:
             if time.time() > start + seconds:
@@ -79,7 +90,7 @@ def _worker_for(row: Row, workers: dict[str, _Worker], serve: Serve) -> _Worker:
     if living := [each for each in (workers[row.team], *workers.values()) if each.process.is_alive()]:
         return living[0]
     workers[row.team] = _Worker(serve, (), 0)
-    workers[row.team].answer(time.time() + WARM_SECONDS)
+    workers[row.team].answer(time.time() + START_SECONDS)
     return workers[row.team]
 
 

@@ -24,8 +24,12 @@ def markdown(results: Results) -> str:
             lines += ["", f"### {title}"]
             for direction in ("forward", "backward"):
                 lines += _table(results, rows, direction, scratch=section == "packed")
+    return "\n".join(lines + failures_in(results)) + "\n"
+
+
+def failures_in(results: Results) -> list[str]:
     failures = [f"- {label}: {note}" for label, each in results.rows.items() for note in notes_on(each)]
-    return "\n".join([*lines, *(["", "### Failures", "", *failures] if failures else [])]) + "\n"
+    return ["", "### Failures", "", *failures] if failures else []
 
 
 def summary(label: str, measured: Measured) -> str:
@@ -34,6 +38,7 @@ def summary(label: str, measured: Measured) -> str:
         f"{direction} " + ", ".join(f"{name} {_cell(figure)}" for name, figure in figures.items())
         for direction, figures in measured.figures.items()
     ]
+    parts += [f"{name} is off by {errors[0]:.2%}" for name, errors in measured.errors.items()]
     return "\n  ".join([f"{label}: {'; '.join(parts) or 'no figures'}", *notes_on(measured)])
 
 
@@ -68,7 +73,8 @@ def _table(results: Results, rows: Sequence[Row], direction: str, scratch: bool)
         cells |= {name: _cell(figures.get(name)) for name in (OURS, *row.peers)}
         cells["Ratio"] = _ratio(ratio_of(measured, direction, row.peers))
         if scratch:
-            cells["Peak scratch, MB"] = f"{figures[OURS].scratch_bytes / 1e6:.1f}" if OURS in figures else "-"
+            peak = figures[OURS].scratch_bytes if OURS in figures else None
+            cells["Peak scratch, MB"] = "-" if peak is None else f"{peak / 1e6:.1f}"
         table.append(cells)
     return markdown_table(table)
 

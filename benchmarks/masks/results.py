@@ -11,13 +11,14 @@ class Figure(Timing):
     """One contender in one direction. Its work is that of the visible pairs."""
 
     graphed: bool  # whether it could be timed from a CUDA graph
-    scratch_bytes: int  # its peak of memory, beyond what it returns
+    scratch_bytes: int | None = None  # its peak of memory, beyond what it returns
 
 
 class Measured(pydantic.BaseModel):
     """One row."""
 
     figures: dict[str, dict[str, Figure]] = {}  # by direction, then by contender
+    errors: dict[str, tuple[float, float]] = {}  # by contender: on the original inputs, and on the dequantised ones
     refusals: dict[str, str] = {}  # of the backends that do not take the problem
     failures: dict[str, str] = {}
 

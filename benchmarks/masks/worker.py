@@ -1,6 +1,10 @@
-"""What each process of the crew does, and the step that compiles our kernels for them."""
+"""What each process of the crew does, and the step that compiles our kernels for them.
+
+`package` names the benchmark. Its module `bench` has a `Bench`, and `call_on_meta` to make our calls of a row.
+"""
 
 import contextlib
+import importlib
 import os
 import shutil
 from collections.abc import Sequence
@@ -11,11 +15,8 @@ from unittest import mock
 import torch
 
 from benchmarks.backward import shelter
-from benchmarks.masks import peers
-from benchmarks.masks.bench import Bench
-from benchmarks.masks.problem import Problem
+from benchmarks.masks.crew import Row
 from benchmarks.masks.results import Measured, Results
-from benchmarks.masks.rows import RAGGED, Row
 from benchmarks.measure import GPU, own_versions
 from fmhagen import KernelError, SpecError
 from fmhagen.cli.compile import compile_all
@@ -25,9 +26,9 @@ from fmhagen.runtime.store.bundle import Bundle
 ARCH = "sm_90a"
 
 
-def prepare(rows: Sequence[Row], folder: Path) -> bool:
+def prepare(package: str, rows: Sequence[Row], folder: Path) -> bool:
     """Returns whether every call has its kernels. One that has none does not stop the rest."""
-    refused = record(rows, folder / "specs")
+    refused = record(package, rows, folder / "specs")
     for label, cause in refused.items():
         print(f"{label} is refused: {cause}", flush=True)
     targets = targets_of(map(str, sorted((folder / "specs").glob("*.yaml"))))
@@ -37,27 +38,25 @@ def prepare(rows: Sequence[Row], folder: Path) -> bool:
     return compiled and not refused
 
 
-def record(rows: Sequence[Row], specs: Path) -> dict[str, str]:
+def record(package: str, rows: Sequence[Row], specs: Path) -> dict[str, str]:
     """Fill a folder afresh with the specs that `attention` derives. Returns why it refuses each row that it does."""
     shutil.rmtree(specs, ignore_errors=True)
     refused = {}
     with mock.patch.dict(os.environ, FMHAGEN_RECORD=str(specs), FMHAGEN_ARCH=ARCH), torch.enable_grad():
         for row in rows:
-            problem = Problem.of(row, torch.device("meta"))
             try:
-                for attend in (problem.ours, *([peers.ragged(problem)] if RAGGED in row.peers else [])):
-                    attend()
+                importlib.import_module(f"{package}.bench").call_on_meta(row)
             except (KernelError, SpecError, ValueError) as error:
                 refused[row.label] = shelter.described(error)
     return refused
 
 
-def serve(folder: Path, with_peers: bool, pipe: Connection, rows: Sequence[Row], deadline: float) -> None:
+def serve(package: str, folder: Path, with_peers: bool, pipe: Connection, rows: Sequence[Row], deadline: float) -> None:
     """See crew.Serve."""
     os.environ["FMHAGEN_BUNDLE"] = str(folder / "bundle")
     torch.set_num_threads(1)
     torch.cuda.set_stream(torch.cuda.Stream())
-    bench = Bench(GPU, with_peers)
+    bench = importlib.import_module(f"{package}.bench").Bench(GPU, with_peers)
     for row in rows:
         with contextlib.suppress(Exception):  # it comes again when the row is measured
             bench.warm(row, deadline)

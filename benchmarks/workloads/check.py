@@ -19,14 +19,16 @@ Output = Tensor | dict[int, Tensor]
 
 
 class Checker:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, late: bool = False) -> None:
+        """`late` leaves out a sequence's first rows, which see so few keys that they would outweigh the rest."""
         self.problem = problem
         groups = problem.case.groups
         used = [index for index, group in enumerate(groups) if group.queries]
         chosen = {*_spread_over(used, MOST_GROUPS), max(used, key=lambda index: groups[index].queries)}
         self.samples: list[tuple[int, int, list[int], judge.Expected]] = []
         for index in sorted(chosen):
-            rows = _spread_over(range(groups[index].queries), MOST_ROWS)
+            queries = groups[index].queries
+            rows = _spread_over(range(queries // MOST_ROWS if late else 0, queries), MOST_ROWS)
             for sequence in _spread_over(range(groups[index].sequences), 2):
                 inputs = problem.unpaged(index, slice(sequence, sequence + 1))
                 self.samples.append((index, sequence, rows, _expected(inputs, rows, problem.case)))

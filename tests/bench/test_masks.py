@@ -9,8 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 from benchmarks.grid import GEMM, OURS
-from benchmarks.masks import __main__ as command
-from benchmarks.masks import bench, crew, peers, report, worker
+from benchmarks.masks import bench, command, crew, peers, report, worker
 from benchmarks.masks.problem import Problem
 from benchmarks.masks.results import Figure, Measured, Results
 from benchmarks.masks.rows import CONDITIONS, FLEX, RAGGED, SECTIONS
@@ -84,7 +83,7 @@ def test_flex_is_given_the_same_mask(pattern):
 
 def test_rows_of_one_kind_share_their_kernels(tmp_path):
     rows = [row for row in SECTIONS["attn_mask"] if row.head_dim == 64]
-    assert worker.record(rows, tmp_path) == {} and len(list(tmp_path.glob("*.yaml"))) == 2
+    assert worker.record("benchmarks.masks", rows, tmp_path) == {} and len(list(tmp_path.glob("*.yaml"))) == 2
 
 
 def serve(pipe, rows, deadline):
