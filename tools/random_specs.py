@@ -16,6 +16,7 @@ import yaml
 
 from fmhagen.codegen.families import make_program
 from fmhagen.codegen.families.sm100.planner import Sm100Plan
+from fmhagen.codegen.model.attention import THIN_ROWS
 from fmhagen.codegen.model.hardware import ARCHITECTURES
 from fmhagen.codegen.spec.errors import Refusal
 from fmhagen.codegen.spec.schema import Spec
@@ -102,6 +103,9 @@ def fp8_specs(arch: str, seed: int = 0, masks: bool = False) -> Iterator[Values]
     for values in (masked_specs if masks else accepted_specs)(arch, seed):
         order = rng.choice([None, None, "dynamic", "planned"]) if arch == "sm_90a" else None
         values = _without_gaps(values | kind | {"schedule": {"order": order} | values.get("schedule", {})})
+        thin = values | {"tiler": {"q": THIN_ROWS}, "operands": {"v": values.get("operands", {}).get("v")}}
+        if arch == "sm_90a" and rng.random() < 0.5 and _plans(thin := _without_gaps(thin), "forward"):
+            values = thin
         if _plans(values, "forward"):
             yield values
             kind = next(kinds)

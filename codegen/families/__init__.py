@@ -6,14 +6,25 @@ from ..model.arguments import Argument, backward_arguments, forward_arguments
 from ..model.attention import Attention, read_attention, read_differentiated
 from ..model.program import Direction, Program
 from ..spec.schema import Arch, Spec
-from . import sm90, sm90_fused, sm90_scatter, sm90_stored, sm90_wide, sm100, sm100_fused, sm100_scatter, sm100_stored
+from . import (
+    sm90,
+    sm90_fused,
+    sm90_scatter,
+    sm90_stored,
+    sm90_thin,
+    sm90_wide,
+    sm100,
+    sm100_fused,
+    sm100_scatter,
+    sm100_stored,
+)
 from .family import Family
 
 _BLACKWELL_BACKWARD = (sm100_fused.FAMILY, sm100_stored.FAMILY, sm100_scatter.FAMILY)
 
 # Of each list, exactly one serves a given attention.
 FAMILIES: dict[tuple[Arch, Direction], tuple[Family, ...]] = {
-    ("sm_90a", "forward"): (sm90.FAMILY, sm90_wide.FAMILY),
+    ("sm_90a", "forward"): (sm90.FAMILY, sm90_wide.FAMILY, sm90_thin.FAMILY),
     ("sm_90a", "backward"): (sm90_fused.FAMILY, sm90_stored.FAMILY, sm90_scatter.FAMILY),
     ("sm_100a", "forward"): (sm100.FAMILY,),
     ("sm_100a", "backward"): _BLACKWELL_BACKWARD,

@@ -12,6 +12,7 @@ from .rules import choose, refuse_if_set, weights_dtype
 
 PAGE_ROWS = (16, 32, 64, 1)
 ROTARY_COLUMNS = 16  # are rotated at least
+THIN_ROWS = 16
 FP8_COLUMNS = 16  # a row is copied 16 bytes at a time
 
 
@@ -45,6 +46,7 @@ class Attention:
     append: Append | None = None
     kv_dtype: FP8 | None = None
     q_dtype: FP8 | None = None
+    thin: bool = False  # whether a tile has THIN_ROWS, which takes a family of its own
     pv_dtype: DType  # of P, and of the V that it meets
 
     @property
@@ -220,6 +222,7 @@ def read_attention(spec: Spec) -> Attention:
         append=spec.append,
         kv_dtype=spec.kv_dtype,
         q_dtype=spec.q_dtype,
+        thin=_read_thin(spec),
         pv_dtype=weights_dtype(spec),
     )
     if "align" in mask.model_fields_set and not attention.has_diagonal:
@@ -306,6 +309,24 @@ def _check_fp8(spec: Spec) -> None:
         raise Refusal(("append",), "`append` cannot write an FP8 cache")
     if spec.softmax.function != "exp":
         raise Refusal(("softmax", "function"), f"FP8 needs a softmax, and not `function: {spec.softmax.function}`")
+
+
+def too_much_for_thin(spec: Spec) -> str | None:
+    """Why Hopper's tile of THIN_ROWS cannot serve a spec."""
+    mask, softmax, operands = spec.mask, spec.softmax, spec.operands
+    causes = {
+        "needs `kv_dtype`": not spec.kv_dtype,
+        "needs `decode: true` or a planned order": not spec.decode and spec.schedule.order != "planned",
+        "takes no `mask.where`, `mask.tensor` or `mask.indices`": mask.where is not None or mask.tensor or mask.indices,
+        "takes no `softmax.dropout` or `softmax.offset`": softmax.dropout or softmax.offset is not None,
+        "has Q and P in registers": {operands.q, operands.p} - {None, "rmem"},
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _read_thin(spec: Spec) -> bool:
+    by_default = spec.decode and not (spec.tiler.q or spec.tiler.kv or spec.smem.kv.stages or too_much_for_thin(spec))
+    return spec.arch == "sm_90a" and (by_default or spec.tiler.q == THIN_ROWS)
 
 
 def _read_page(spec: Spec) -> int | None:

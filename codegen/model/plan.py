@@ -65,6 +65,15 @@ class Plan(Kernel):
         return False
 
     @property
+    def widens_in_smem(self) -> bool:
+        return bool(self.attention.kv_dtype)
+
+    @property
+    def scales_rows(self) -> bool:
+        """Whether the rows of a tile may be of heads with different scales."""
+        return bool(self.attention.q_dtype) and self.attention.splits_keys
+
+    @property
     def tiles_end_aligned(self) -> bool:
         """Whether a sequence's first Q tile is the one that is not full."""
         return False

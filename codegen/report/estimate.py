@@ -39,7 +39,7 @@ def _forward(plan: Plan) -> Estimate:
     stored, v_columns, qk_rate = a.kv_element.bytes, plan.pv_columns * plan.loads_v, 2 if plan.fp8_qk else 1
     loaded = stored * plan.tile_kv * (a.head_dim_qk + min(plan.tile_v, a.head_dim_v) * plan.loads_v)
     filled = stored * plan.tile_kv * (plan.qk_columns + v_columns)  # with zeros too
-    if a.kv_dtype:  # what is widened is read, and written again
+    if plan.widens_in_smem:  # what is widened is read, and written again
         filled += (stored + a.element.bytes) * plan.tile_kv * (plan.qk_columns * (not plan.fp8_qk) + v_columns)
     cycles = {
         "tensor cores": 2 * scores * (plan.qk_columns / qk_rate + plan.pv_columns) / rates.flops,

@@ -1,5 +1,6 @@
 """Which schedule suits a call. All choice by extents is made here, anew for each shape."""
 
+import functools
 from typing import NamedTuple
 
 from fmhagen.runtime.call.tensors import Tensors
@@ -7,6 +8,8 @@ from fmhagen.runtime.call.tensors import Tensors
 DECODE_TOKENS = 4  # up to this many queries a sequence, the keys are what there is to share out among the SMs
 SHORT_KEYS = 512  # up to this many, four teams are faster than three, where their registers hold the head
 SHORT_HEAD_DIM = 80
+THIN_GROUP = 32  # up to this many rows for each KV head, tiles of 16 read an FP8 cache faster than one of 64
+THIN_SPARE_ROWS = 4  # that a ragged batch's longer sequences may add for each sequence, as tiles of 16 are slow there
 
 # A rough model of a dense call's time, counted in the keys that one tile goes through.
 _WORKERS = 132
@@ -20,6 +23,7 @@ class Schedule(NamedTuple):
     order: str
     rows: int | None = None  # of a tile
     is_low: bool = False  # whether most tiles have few rows, for which Blackwell has a tile of 64
+    is_thin: bool = False  # whether nearly all have very few, for which Hopper has one of 16 over an FP8 cache
 
 
 Schedules = tuple[Schedule, ...]
@@ -45,6 +49,26 @@ FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 
 def schedules_for(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:
     """Those that serve a call, the best first. The rest are for bundles that lack it."""
+    schedules = _by_extents(given, q, k, choice)
+    is_thin = given["k"].itemsize == 1 and not choice.split and _has_thin_tiles(given, q, k)
+    return _thin_first(schedules) if is_thin else schedules
+
+
+def _has_thin_tiles(given: Tensors, q: tuple[int, ...], k: tuple[int, ...]) -> bool:
+    tokens, group = q[-3], q[-2] // max(k[-2], 1)
+    if "cu_seqlens_q" not in given:
+        return tokens * group <= THIN_GROUP
+    batch = given["cu_seqlens_q"].numel() - 1
+    return group <= THIN_GROUP and (tokens - batch) * group <= THIN_SPARE_ROWS * batch
+
+
+@functools.cache
+def _thin_first(schedules: Schedules) -> Schedules:
+    best = schedules[0]
+    return (best._replace(is_thin=True), *schedules) if best.decode or best.order == "planned" else schedules
+
+
+def _by_extents(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:
     (band, decode, split, adjusts_scores), varlen = choice, "cu_seqlens_q" in given
     if "indices" in given:  # such a kernel splits keys by itself
         return (STATIC if varlen else DYNAMIC)[False]

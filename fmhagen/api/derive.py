@@ -16,9 +16,10 @@ from torch import Tensor
 from fmhagen.api.choice import Choice, Schedules, schedules_for
 from fmhagen.api.fp8 import check_fp8, output_dtype
 from fmhagen.codegen.check import plan_document, try_plan
+from fmhagen.codegen.families.hopper.rules import TEAM_ROWS
 from fmhagen.codegen.families.sm100.shapes import HALF_ROWS
 from fmhagen.codegen.model.arguments import forward_arguments
-from fmhagen.codegen.model.attention import read_attention
+from fmhagen.codegen.model.attention import THIN_ROWS, read_attention
 from fmhagen.codegen.model.hardware import ARCHITECTURES, ELEMENTS
 from fmhagen.codegen.spec.document import Document, parse_document
 from fmhagen.codegen.spec.errors import Refusal, SpecError
@@ -241,8 +242,7 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
     if traits.dtype not in _DTYPE_NAMES:
         raise ValueError(f"q is {traits.dtype}, and must be {' or '.join(map(str, _DTYPE_NAMES))}")
     qk, v, paged = traits.head_dim_qk, traits.head_dim_v, traits.page_size is not None
-    decode, order, rows, is_low = traits.schedules[0]
-    rows = HALF_ROWS if is_low and word_of(arch) != "sm_90a" else rows
+    decode, order, *_ = traits.schedules[0]
     page = None if traits.page_size is None or traits.indices else _page_rows(traits.page_size)
     values = {
         "arch": arch,
@@ -255,13 +255,22 @@ def _values(traits: Traits, arch: str) -> dict[str, Any]:
         "cache": "paged" if paged else "pooled" if traits.pooled else "padded" if traits.padded else None,
         "append": {"rotary": traits.append} if isinstance(traits.append, str) else traits.append or None,
         "decode": decode or None,
-        "tiler": _without_none({"q": rows, "page": page}) or None,
+        "tiler": _without_none({"q": _tile_rows(traits, arch), "page": page}) or None,
         "operands": {"v": "k"} if traits.v_is_k else None,
         "softmax": _softmax(traits) or None,
         "schedule": None if order == "static" else {"order": order},
         "backward": ({"bias": True} if traits.bias else True) if traits.backward else None,
     }
     return _without_none(values)
+
+
+def _tile_rows(traits: Traits, arch: str) -> int | None:
+    schedule = traits.schedules[0]
+    if word_of(arch) != "sm_90a":
+        return HALF_ROWS if schedule.is_low else schedule.rows
+    if schedule.is_thin and traits.where is None and not (traits.mask_dtype or traits.dropout):
+        return THIN_ROWS
+    return TEAM_ROWS if schedule.decode and traits.kv_dtype else schedule.rows
 
 
 def _mask(traits: Traits) -> object:

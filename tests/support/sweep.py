@@ -154,15 +154,24 @@ CALLED = (
     ({}, _SERVED | _BLACKWELL | _INTERLEAVED | {"head_dim": 128, "cache": "pooled"}),
     ({}, _BLACKWELL | {"head_dim": 256, "mask": MASKS["band"], "batch": "varlen", "cache": "pooled"}),
 )
-# An architecture and head dims for each forward family. In four specs, each kind of FP8 meets every value below there.
+_ORDERS = [{"schedule": {"order": order}} for order in ("dynamic", "planned")]
+_FULL_DECODE = {"work": ({}, {"decode": True, "tiler": {"q": 64}}, *_ORDERS)}
+_THIN = {
+    "work": ({"decode": True}, {"decode": True} | _ORDERS[0], *[{"tiler": {"q": 16}} | _ORDERS[1]] * 2),
+    "pattern": ({},) * 2,
+    "weights": ({},) * 2,
+}
+# An architecture for each forward family, and the values in which it differs from those below. In four specs, each kind
+# of FP8 meets every value there.
 FP8_FAMILIES = {
-    "sm90": ("sm_90a", (64, 128, 256, {"qk": 208, "v": 80})),
-    "sm90_wide": ("sm_90a", (512, 512, 336, _LATENT["head_dim"])),
-    "sm100": ("sm_100a", (80, 128, 256, _LATENT["head_dim"])),
+    "sm90": ("sm_90a", {"head_dim": (64, 128, 256, {"qk": 208, "v": 80})} | _FULL_DECODE),
+    "sm90_wide": ("sm_90a", {"head_dim": (512, 512, 336, _LATENT["head_dim"])} | _FULL_DECODE),
+    "sm90_thin": ("sm_90a", {"head_dim": (48, 128, {"qk": 208, "v": 80}, _LATENT["head_dim"])} | _THIN),
+    "sm100": ("sm_100a", {"head_dim": (80, 128, 256, _LATENT["head_dim"])}),
 }
 FP8_FEATURES = {name: values for name, values in FEATURES.items() if name not in ("head_dim", "decode")} | {
     "cache": (*FEATURES["cache"], "pooled"),
-    "work": ({}, {"decode": True}, *({"schedule": {"order": order}} for order in ("dynamic", "planned"))),
+    "work": ({}, {"decode": True}, *_ORDERS),
     "pattern": ({}, CONDITIONS["documents"], {"tensor": "fp32"}, {"indices": True}),
     "weights": ({}, {}, _DROPS, {"offset": 2}),
 }
@@ -300,14 +309,14 @@ def mask_specs():
 def fp8_spec(arch, kind, choice, index):
     values = spec(arch, choice | {"decode": False}, index) | kind | choice["work"]
     values["softmax"] |= choice["weights"]
-    pages = {"tiler": {"page": 1}} if choice["cache"] == "paged" and index % 2 else {}
+    pages = {"tiler": values.get("tiler", {}) | {"page": 1}} if choice["cache"] == "paged" and index % 2 else {}
     return values | pages | {"mask": _BANDS[choice["mask"]] | choice["pattern"]}
 
 
 def _fp8_group(family, kind):
     """Each feature's values are dealt to the four specs at random, and swapped until all four are accepted."""
-    (arch, head_dims), seeded = FP8_FAMILIES[family], random.Random(f"{family} {kind}")
-    dealt = {name: seeded.sample((each * 2)[:4], 4) for name, each in (FP8_FEATURES | {"head_dim": head_dims}).items()}
+    (arch, own), seeded = FP8_FAMILIES[family], random.Random(f"{family} {kind}")
+    dealt = {name: seeded.sample((each * 2)[:4], 4) for name, each in (FP8_FEATURES | own).items()}
     for _ in range(1000):
         group = [fp8_spec(arch, kind, {name: each[i] for name, each in dealt.items()}, i) for i in range(4)]
         if (refused := next((i for i in range(4) if not try_plan(group[i])), None)) is None:

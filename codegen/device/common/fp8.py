@@ -49,22 +49,24 @@ def widen_tile(tile: cute.Tensor, stored: type, warp: Int32, warps: int, ahead: 
     targets = [start + 16 * ((2 * quarter + half) ^ row) for half in range(2)]
     blocks = range(cute.size(tile, mode=[1]) // 64)
     pieces = [(first, block) for first in range(0, rows, 8 * warps) for block in reversed(blocks)]
-    read = []
+    read: list[cute.TensorSSA] = []
     for done, (first, block) in enumerate(pieces):
         for its_first, its_block in pieces[len(read) : done + ahead]:
-            read.append(four_words(sources[its_block % 2] + 128 * (rows * (its_block // 2) + its_first)).load())
+            read.append(
+                smem_vector(Uint32, sources[its_block % 2] + 128 * (rows * (its_block // 2) + its_first), 4).load()
+            )
         cute.arch.sync_warp()
         for half in range(2):
             words = cute.make_rmem_tensor(4, Uint32)
             for i in range(2):
                 words[2 * i], words[2 * i + 1] = widened(read[done][2 * half + i], stored, tile.element_type)
-            four_words(targets[half] + 128 * (rows * block + first)).store(words.load())
+            smem_vector(Uint32, targets[half] + 128 * (rows * block + first), 4).store(words.load())
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
 
 
-def four_words(address: Int32) -> cute.Tensor:
-    return cute.make_tensor(cute.make_ptr(Uint32, address, cutlass.AddressSpace.smem, assumed_align=16), 4)
+def smem_vector(dtype: type, address: Int32, words: int) -> cute.Tensor:
+    return cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=4 * words), words)
 
 
 def widened(word: Uint32, stored: type, dtype: type) -> tuple[Uint32, Uint32]:

@@ -10,6 +10,8 @@ from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 
 TEAM_ROWS = 64  # of one wgmma
+WIDEST_V = 512
+MLA_QK = 576
 HARDWARE_SOFTCAP = 64  # up to this cap, the error of Hopper's tanh moves no logit by 1e-3
 
 
@@ -28,17 +30,20 @@ class ForwardPlan(HopperPlan):
         return self.attention.ragged_keys or self.attention.planned or self.attention.mask.indices
 
     @property
-    def scales_rows(self) -> bool:
-        """Whether a thread's two rows may be of heads with different scales."""
-        return bool(self.attention.q_dtype) and self.attention.splits_keys
-
-    @property
     def hardware_tanh(self) -> bool:
         return self.attention.score is None and (self.attention.softcap or 0) <= HARDWARE_SOFTCAP
 
 
 def is_wide(attention: Attention) -> bool:
     return max(attention.head_dim_qk, attention.head_dim_v) > MMA_MAX_N
+
+
+def check_head_dims(attention: Attention) -> None:
+    if attention.head_dim_qk > MLA_QK or attention.head_dim_v > WIDEST_V:
+        raise Refusal(("head_dim",), "sm_90a goes up to head_dim 512, and to {qk: 576, v: 512} where V is K")
+    if attention.head_dim_qk > WIDEST_V and not attention.v_is_k:
+        message = f"head_dim {attention.head_dim_qk}/{attention.head_dim_v} fits in SMEM only where V is K"
+        raise Refusal(("head_dim",), message, fixes=[Fix(("operands",), {"v": "k"})])
 
 
 def refuse_blackwell_keys(spec: Spec) -> None:

@@ -44,17 +44,14 @@ class Shape:
         return TMEM_LANES // self.rows
 
     @property
-    def stored_qk(self) -> int:
-        """The 16-bit columns of Q and K as their MMAs read them. In FP8 each is a pair of values."""
-        return self.attention.head_dim_qk // (2 if self.attention.q_dtype else 1)
+    def depth_qk(self) -> int:
+        """In 16-bit columns. Where Q K' is in FP8, each is a pair of values."""
+        a = self.attention
+        return round_up(a.head_dim_qk * a.q_element.bytes // a.element.bytes, a.element.mma_depth)
 
     @property
     def padded_qk(self) -> int:
-        return round_up(self.stored_qk, self.attention.element.swizzle_columns)
-
-    @property
-    def depth_qk(self) -> int:
-        return round_up(self.stored_qk, self.attention.element.mma_depth)
+        return round_up(self.depth_qk, self.attention.element.swizzle_columns)
 
     @property
     def pv_mma_columns(self) -> int:

@@ -6,7 +6,7 @@ from .planner import plan_sm90
 
 FAMILY = Family(
     name="sm90",
-    serves=lambda attention: not is_wide(attention),
+    serves=lambda attention: not (is_wide(attention) or attention.thin),
     kernels=lambda spec, attention: with_helpers(plan_sm90(spec, attention)),
     knobs={
         ("tiler", "q"): (64, 128, 192, 256),

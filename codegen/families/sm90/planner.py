@@ -19,7 +19,7 @@ from ..pattern import MASK_KEYS
 # Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 # The same beside a warpgroup that widens FP8, and then those of its threads.
-WIDENING_REGISTERS = {1: (96, 248, 96), 2: (32, 216, 48), 3: (24, 144, 24)}
+WIDENING_REGISTERS = {1: (96, 248, 96), 2: (32, 224, 32), 3: (24, 144, 24)}
 WIDENED_ROWS = 32  # that this warpgroup takes at a time
 SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
 BUSY_SPARE_REGISTERS = 48
@@ -200,7 +200,9 @@ def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) ->
     roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
     holds_p = shapes[0].p_source == "rmem"
     for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
-        if fitting := [each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers(attention)]:
+        if fitting := [
+            each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers(attention)
+        ]:
             return fitting
     shape = shapes[-1]
     raise Refusal(

@@ -6,7 +6,7 @@ from .planner import plan_wide
 
 FAMILY = Family(
     name="sm90_wide",
-    serves=is_wide,
+    serves=lambda attention: is_wide(attention) and not attention.thin,
     kernels=lambda spec, attention: with_helpers(plan_wide(spec, attention)),
     knobs={("schedule", "cluster"): (1, 2), ("smem", "kv", "stages"): (2, 3)},
 )

@@ -7,13 +7,20 @@ from ...model.attention import Attention
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.rules import choose, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
-from ...spec.errors import Fix, Refusal
+from ...spec.errors import Fix
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
-from ..hopper.rules import TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
+from ..hopper.rules import (
+    MLA_QK,
+    TEAM_ROWS,
+    WIDEST_V,
+    ForwardPlan,
+    check_head_dims,
+    cluster_size,
+    refuse_blackwell_keys,
+)
 
-PADDED_V = 512  # narrower heads are padded with zeros in SMEM, and take as long
-MLA_QK = 576
+PADDED_V = WIDEST_V  # narrower heads are padded with zeros in SMEM, and take as long
 TILE_KV = 64  # Q passes through K's ring, so the two tiles have one shape
 P_STAGES = 2
 Q_HELD = 384  # columns of Q in registers: with S, all that the score role's budget holds
@@ -94,11 +101,7 @@ def _roles(attention: Attention) -> tuple[Role, ...]:
 
 
 def _check_fixed_choices(spec: Spec, attention: Attention) -> None:
-    if attention.head_dim_qk > MLA_QK or attention.head_dim_v > PADDED_V:
-        raise Refusal(("head_dim",), "sm_90a goes up to head_dim 512, and to {qk: 576, v: 512} where V is K")
-    if attention.head_dim_qk > PADDED_V and not attention.v_is_k:
-        message = f"head_dim {attention.head_dim_qk}/{attention.head_dim_v} fits in SMEM only where V is K"
-        raise Refusal(("head_dim",), message, fixes=[Fix(("operands",), {"v": "k"})])
+    check_head_dims(attention)
     where = "at this head_dim"
     choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS], where)
     choose(("tiler", "kv"), spec.tiler.kv, [TILE_KV], where)

@@ -65,6 +65,8 @@ def test_each_kind_of_fp8_meets_every_feature_on_each_family(family, tmp_path):
     ]
     for group in groups:
         assert len({each.cache for each in group}) == len({each.mask for each in group}) == 4
-        assert {"sinks", "dropout", "attn_mask", "indices", "row_sum"} <= {n for each in group for n in each.tensors}
-        for feature in ("softcap", "score", "where", "offset", "varlen", "v_is_k", "planned", "host_splits"):
+        lacking = {"dropout", "attn_mask", "indices", "where", "offset"} if family == "sm90_thin" else set()
+        tensors = {name for each in group for name in each.tensors}
+        assert {"sinks", "dropout", "attn_mask", "indices", "row_sum"} - lacking <= tensors
+        for feature in {"softcap", "score", "where", "offset", "varlen", "v_is_k", "planned", "host_splits"} - lacking:
             assert {bool(getattr(each, feature)) for each in group} == {False, True}
