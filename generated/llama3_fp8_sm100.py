@@ -68,7 +68,7 @@ from cutlass.experimental.primitives import tcgen05_fence
 
 DTYPE = cutlass.BFloat16
 STORED_DTYPE = cutlass.Float8E4M3FN  # of Q, K and V
-WIDE_DTYPE = cutlass.Float16  # of P, and of the tiles that are widened
+OPERAND_DTYPE = cutlass.Float16  # of P, and of what is widened
 HEAD_DIM_QK = 128
 HEAD_DIM_V = 128
 TILE_Q = 128
@@ -311,7 +311,8 @@ class Results(NamedTuple):
         """Stores a row's statistics if this thread `writes` them, and returns the factor for its O."""
         if place.exists & writes:
             self.mLSE[place.batch, place.head, place.token] = log_sum_exp(row_max, row_sum)
-        return inverse_sum(row_sum) * scale_for_query(self.mVScale, place.head, self.mO.shape[2])
+        v_scale = scale_for_query(self.mVScale, place.head, self.mO.shape[2])
+        return inverse_sum(row_sum) * v_scale
 
 
 class Outputs(NamedTuple):
@@ -490,9 +491,9 @@ def shared_storage() -> Shared:
         factor=channel_at(SMEM_FACTOR_BARRIERS, 1),
         o=channel_at(SMEM_O_BARRIERS, 1),
         board=smem_words(Int32, SMEM_BOARD, 12, JOB_STAGES),
-        sQ=smem_tiles(WIDE_DTYPE, SMEM_Q, (ROWS, PADDED_QK, 1), Q_SLOT_BYTES),
-        sK=smem_tiles(WIDE_DTYPE, SMEM_KV, (K_SLOT_KEYS, K_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
-        sV=smem_tiles(WIDE_DTYPE, SMEM_KV, (V_SLOT_KEYS, V_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sQ=smem_tiles(OPERAND_DTYPE, SMEM_Q, (ROWS, PADDED_QK, 1), Q_SLOT_BYTES),
+        sK=smem_tiles(OPERAND_DTYPE, SMEM_KV, (K_SLOT_KEYS, K_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
+        sV=smem_tiles(OPERAND_DTYPE, SMEM_KV, (V_SLOT_KEYS, V_SLOT_COLUMNS, KV_STAGES), KV_SLOT_BYTES),
         sFactor=smem_words(Float32, SMEM_FACTORS, 128, 1),
     )
 
@@ -655,7 +656,7 @@ def issue_qk(shared: Shared, tmem: cute.Pointer, use: Uint32, k_use: Uint32) -> 
 
 @cute.jit
 def issue_pv(shared: Shared, tmem: cute.Pointer, use: Uint32, v_use: Uint32, adds: Boolean) -> None:
-    pv, tO = TypedUmma(PV_COLUMNS, WIDE_DTYPE), tmem + TMEM_O
+    pv, tO = TypedUmma(PV_COLUMNS, OPERAND_DTYPE), tmem + TMEM_O
     tP = in_tmem(tmem + TMEM_P + use % P_STAGES * P_STRIDE)
     shared.kv.wait_full(v_use)
     cute.arch.fence_view_async_shared()
@@ -748,7 +749,7 @@ def write_p(
         shared.p.wait_empty(use * P_PARTS + part)
         powers = exponents(span(scores, part * PART_KEYS, PART_KEYS), factor, offset)
         weights = exp2_mixed(powers, POLYNOMIAL_PAIRS)
-        tPrP = in_registers(weights.load(), WIDE_DTYPE)
+        tPrP = in_registers(weights.load(), OPERAND_DTYPE)
         fence_after_wait()
         store_columns(tPrP, tP + part * PART_KEYS // 2)
         wait_tmem_stores()
@@ -1010,8 +1011,8 @@ def widen_tile(tile: cute.Tensor, stored: type, warp: Int32, warps: int, ahead: 
     rows, lane = cute.size(tile, mode=[0]), cute.arch.lane_idx()
     row, quarter = lane & 7, lane >> 3
     start = tile.iterator.toint() + 128 * (8 * warp + row)
-    sources = [start + 16 * ((quarter + 4 * half) ^ row) for half in range(2)]
-    targets = [start + 16 * ((2 * quarter + half) ^ row) for half in range(2)]
+    sources = [(start + 16 * (quarter ^ row)) ^ 64 * half for half in range(2)]
+    targets = [(start + 16 * (2 * quarter ^ row)) ^ 16 * half for half in range(2)]
     blocks = range(cute.size(tile, mode=[1]) // 64)
     pieces = [(first, block) for first in range(0, rows, 8 * warps) for block in reversed(blocks)]
     read: list[cute.TensorSSA] = []

@@ -47,8 +47,7 @@ def render(program: Program) -> str:
         "scaling": words.scaling(a, program.arguments),
         "tile_scaling": words.tile_scaling(a),
         "row_scale": words.row_scale(a),
-        "qk_type": words.operand_type(a, a.qk_dtype),
-        "pv_type": words.operand_type(a, a.pv_dtype),
+        "operand_type": "OPERAND_DTYPE" if plan.in_fp16 else "DTYPE",
         "late_scale": words.late_scale(a),
         "inverse_late": words.inverse_late(a),
     }

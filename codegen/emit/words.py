@@ -176,10 +176,6 @@ def row_scale(a: Attention) -> str:
     return " * ".join(["self.scale", *[of_k] * bool(a.kv_dtype), *[of_q] * bool(a.q_dtype)])
 
 
-def operand_type(a: Attention, dtype: str) -> str:
-    return "DTYPE" if dtype == a.dtype else "WIDE_DTYPE"
-
-
 def late_scale(a: Attention) -> str:
     """What is left for the exponential's FMA."""
     if a.score is not None:

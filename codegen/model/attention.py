@@ -8,7 +8,7 @@ from ..spec.schema import FP8, Append, Arch, DType, Function, Mask, Spec
 from .allocator import round_up
 from .formulas import read_score, read_where
 from .hardware import ELEMENTS, FP8_ELEMENTS, Element
-from .rules import choose, refuse_if_set, weights_dtype
+from .rules import choose, refuse_if_set
 
 PAGE_ROWS = (16, 32, 64, 1)
 ROTARY_COLUMNS = 16  # are rotated at least
@@ -47,7 +47,6 @@ class Attention:
     kv_dtype: FP8 | None = None
     q_dtype: FP8 | None = None
     thin: bool = False  # whether a tile has THIN_ROWS, which takes a family of its own
-    pv_dtype: DType  # of P, and of the V that it meets
 
     @property
     def has_maximum(self) -> bool:
@@ -80,11 +79,6 @@ class Attention:
     @property
     def q_element(self) -> Element:
         return FP8_ELEMENTS[self.q_dtype] if self.q_dtype else self.element
-
-    @property
-    def qk_dtype(self) -> DType:
-        """Of a Q K' in 16 bits."""
-        return self.pv_dtype if self.q_dtype else self.dtype
 
     @property
     def masked(self) -> bool:
@@ -174,6 +168,15 @@ class Attention:
         return round_up(self.head_dim_qk, self.element.mma_depth)
 
     @property
+    def depth_q(self) -> int:
+        """`depth_qk` as Q is stored: in FP8, each of these columns is a pair."""
+        return round_up(self.head_dim_qk * self.q_element.bytes // self.element.bytes, self.element.mma_depth)
+
+    @property
+    def padded_q(self) -> int:
+        return round_up(self.depth_q, self.element.swizzle_columns)
+
+    @property
     def padded_v(self) -> int:
         return round_up(self.head_dim_v, self.element.swizzle_columns)
 
@@ -223,7 +226,6 @@ def read_attention(spec: Spec) -> Attention:
         kv_dtype=spec.kv_dtype,
         q_dtype=spec.q_dtype,
         thin=_read_thin(spec),
-        pv_dtype=weights_dtype(spec),
     )
     if "align" in mask.model_fields_set and not attention.has_diagonal:
         message = "`mask.align` has no effect without `left`, `right`, or a score or a condition with q_pos"

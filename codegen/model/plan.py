@@ -29,6 +29,7 @@ class Plan(Kernel):
     q_source: str
     p_source: str
     rescale_threshold: float
+    in_fp16: bool = False  # see `rules.computes_in_fp16`
     polynomial_exp2: float = 0.0
     cluster: int = 1
     cta_group: int = 1  # those of a cluster that work on one MMA
@@ -63,6 +64,15 @@ class Plan(Kernel):
     def fp8_qk(self) -> bool:
         """Whether Q K' runs on the FP8 tensor cores. All else that is stored in FP8 is widened first."""
         return False
+
+    @property
+    def operand_dtype(self) -> str:
+        """That of P, and of the other operands that are not FP8."""
+        return "fp16" if self.in_fp16 else self.attention.dtype
+
+    @property
+    def converts_q(self) -> bool:
+        return self.in_fp16 and not self.attention.q_dtype
 
     @property
     def widens_in_smem(self) -> bool:

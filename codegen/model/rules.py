@@ -4,28 +4,33 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..spec.errors import Fix, Key, Refusal
-from ..spec.schema import DType, Spec
+from ..spec.schema import Spec
 from .hardware import ELEMENTS
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def weights_dtype(spec: Spec) -> DType:
-    """That of P. FP8 widens to fp16 in a quarter of the work, but only bf16 holds the weights under a fixed maximum."""
-    return "fp16" if spec.q_dtype and spec.softmax.offset is None else spec.dtype
+def computes_in_fp16(spec: Spec, q_in_registers: bool = False) -> bool:
+    """Whether a bf16 kernel's 16-bit operands are fp16, to which FP8 widens in a quarter of the work.
+
+    Q must be FP8 too, or where it can be converted. P must need none of bf16's range.
+    """
+    softmax = spec.softmax
+    p_fits = softmax.offset is None and (softmax.rescale_threshold or 0) <= ELEMENTS["fp16"].headroom
+    return spec.dtype == "bf16" and p_fits and bool(spec.q_dtype or (spec.kv_dtype and q_in_registers))
 
 
-def rescale_threshold(spec: Spec) -> float:
+def rescale_threshold(spec: Spec, in_fp16: bool = False) -> float:
     """With a threshold, the row maximum may lag. A kernel that returns it therefore keeps it exact unless asked."""
-    given, most = spec.softmax.rescale_threshold, ELEMENTS[weights_dtype(spec)].headroom
+    given, most = spec.softmax.rescale_threshold, ELEMENTS["fp16" if in_fp16 else spec.dtype].headroom
     if given is None:
         has_maximum = spec.softmax.function == "exp" and spec.softmax.offset is None
         return most if spec.softmax.normalize and has_maximum else 0.0
     if given > most:
         raise Refusal(
             ("softmax", "rescale_threshold"),
-            f"`softmax.rescale_threshold` must be at most {most:g} in {weights_dtype(spec)}, or P could overflow",
+            f"`softmax.rescale_threshold` must be at most {most:g} in {spec.dtype}, or P could overflow",
             fixes=[Fix(("softmax",), {"rescale_threshold": int(most)})],
         )
     return given

@@ -149,7 +149,8 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
     if plan.attention.kv_dtype:
         widened = "Q K' in FP8, and V" if plan.fp8_qk else "Q, K and V" if plan.attention.q_dtype else "K and V"
-        rows.append(["FP8", f"{widened} widened to {plan.attention.pv_dtype}"])
+        converted = ", and Q converted to it" * plan.converts_q
+        rows.append(["FP8", f"{widened} widened to {plan.operand_dtype}{converted}"])
     grown = f"when scores outgrow the row's maximum by 2^{plan.rescale_threshold:g}"
     when = grown if plan.rescale_threshold else "whenever a row's maximum grows"
     rows.append(["rescale", when if plan.attention.has_maximum else "never"])

@@ -86,7 +86,7 @@ def _weights(plan: Plan, pv: Any) -> Fragment:
 
     from fmhagen.codegen.device.common.tma import tile_layout
 
-    rows, dtype = _own_rows(pv), plan.attention.pv_dtype
+    rows, dtype = _own_rows(pv), plan.operand_dtype
     if plan.p_source == "smem":
         layout = tile_layout(rows, _in_blocks(plan, plan.tile_kv))
         return Fragment("P", "smem", rows, plan.tile_kv, dtype, str(layout), cute.size_in_bytes(pv.op.a_dtype, layout))

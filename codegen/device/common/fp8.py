@@ -45,8 +45,8 @@ def widen_tile(tile: cute.Tensor, stored: type, warp: Int32, warps: int, ahead: 
     rows, lane = cute.size(tile, mode=[0]), cute.arch.lane_idx()
     row, quarter = lane & 7, lane >> 3
     start = tile.iterator.toint() + 128 * (8 * warp + row)
-    sources = [start + 16 * ((quarter + 4 * half) ^ row) for half in range(2)]
-    targets = [start + 16 * ((2 * quarter + half) ^ row) for half in range(2)]
+    sources = [(start + 16 * (quarter ^ row)) ^ 64 * half for half in range(2)]
+    targets = [(start + 16 * (2 * quarter ^ row)) ^ 16 * half for half in range(2)]
     blocks = range(cute.size(tile, mode=[1]) // 64)
     pieces = [(first, block) for first in range(0, rows, 8 * warps) for block in reversed(blocks)]
     read: list[cute.TensorSSA] = []

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from ..common.fp8 import smem_vector, widened
 from .softmax import quad_lane
 from .wgmma import ptx_type
-
 
 # A module defines these two itself, so they are never copied.
 PARTS = 1

@@ -35,12 +35,12 @@ class Ring:
 
     def depth(self, shape: Shape) -> int:
         """The 16-bit columns that Q K' covers."""
-        return shape.padded_qk if self.k_parts > 1 else shape.depth_qk
+        return shape.attention.padded_q if self.k_parts > 1 else shape.attention.depth_q
 
 
 def ring_of(shape: Shape) -> Ring:
     """Whole tiles, unless K is so much wider than V that slots of its size would be few and half empty."""
-    width, element = shape.padded_qk, shape.attention.element
+    width, element = shape.attention.padded_q, shape.attention.element
     block, k_keys = element.swizzle_columns, shape.tile_kv // shape.ctas
     v_keys, v_columns = shape.tile_kv, round_up(shape.pv_mma_columns // shape.ctas, block)
     if shape.shared_slots:
@@ -181,7 +181,7 @@ def _smem_requests(
         *[board_request(a)] * (a.order != "static"),
         *barrier_requests(sorted(channels, key=lambda channel: channel.name.startswith("kv"))),
         Request("tmem_address", _CELL_BYTES, ring_key, align=_CELL_BYTES),
-        Request("q", shape.rows * width * shape.padded_qk, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),
+        Request("q", shape.rows * width * shape.attention.padded_q, ("tiler", "q"), shape.teams, SWIZZLE_ALIGN),
     ]
     if shape.p_source == "smem":
         p_bytes = shape.rows * width * round_up(shape.tile_kv, a.element.swizzle_columns)

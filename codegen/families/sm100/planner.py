@@ -7,7 +7,7 @@ from ...model.allocator import MemoryMap, round_up
 from ...model.attention import Attention
 from ...model.hardware import ARCHITECTURES, MMA_MAX_N, WARPGROUP_WARPS
 from ...model.plan import Plan
-from ...model.rules import first_accepted, refuse_if_set, rescale_threshold
+from ...model.rules import computes_in_fp16, first_accepted, refuse_if_set, rescale_threshold
 from ...model.warps import Channel, Party, Role, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
@@ -118,7 +118,8 @@ def _plan_shape(spec: Spec, shape: Shape) -> Sm100Plan:
         tile_v=shape.tile_v,
         q_source=shape.q_source,
         p_source=shape.p_source,
-        rescale_threshold=rescale_threshold(spec),
+        rescale_threshold=rescale_threshold(spec, computes_in_fp16(spec)),
+        in_fp16=computes_in_fp16(spec),
         polynomial_exp2=_polynomial_exp2(spec, shape),
         cluster=shape.ctas,
         cta_group=shape.ctas,
@@ -145,7 +146,7 @@ def _polynomial_exp2(spec: Spec, shape: Shape) -> float:
         refuse_if_set(("softmax", "polynomial_exp2"), asked, "`function: relu` has no exponentials")
         return 0.0
     if asked is None:
-        columns = shape.padded_qk + shape.o_columns * shape.row_threads
+        columns = shape.attention.padded_q + shape.o_columns * shape.row_threads
         return 1 / 8 if 2 * columns * rates.exponentials <= rates.flops else 0.0
     pairs = round(asked * _POLYNOMIAL_STEPS)
     if asked and not pairs:

@@ -44,16 +44,6 @@ class Shape:
         return TMEM_LANES // self.rows
 
     @property
-    def depth_qk(self) -> int:
-        """In 16-bit columns. Where Q K' is in FP8, each is a pair of values."""
-        a = self.attention
-        return round_up(a.head_dim_qk * a.q_element.bytes // a.element.bytes, a.element.mma_depth)
-
-    @property
-    def padded_qk(self) -> int:
-        return round_up(self.depth_qk, self.attention.element.swizzle_columns)
-
-    @property
     def pv_mma_columns(self) -> int:
         """Those of one MMA. With 64 rows, P V may take several. Each CTA's share starts at a multiple of 16 bytes."""
         if self.row_threads == 1 or self.ctas == 2:

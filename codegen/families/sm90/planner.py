@@ -8,7 +8,7 @@ from ...model.allocator import MemoryMap, Request, check_fit, place, round_up
 from ...model.attention import Attention
 from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Plan
-from ...model.rules import choose, rescale_threshold
+from ...model.rules import choose, computes_in_fp16, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
@@ -24,6 +24,7 @@ WIDENED_ROWS = 32  # that this warpgroup takes at a time
 SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
 BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
+WIDENING_KV_STAGES = 6  # and two that are being widened
 DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
 MAX_KV_STAGES = 16
 LIGHT_SOFTMAX_HEAD_DIM = 128
@@ -48,7 +49,7 @@ class Shape:
 
     def operand_registers(self, attention: Attention, with_p: bool) -> int:
         """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
-        q = _depth_qk(attention) if self.q_source == "rmem" else 0
+        q = attention.depth_q if self.q_source == "rmem" else 0
         return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv * with_p + q) // 4
 
 
@@ -83,21 +84,13 @@ class Sm90Plan(ForwardPlan):
         return bool(self.attention.q_dtype)
 
     @property
-    def padded_qk(self) -> int:
-        return _padded_qk(self.attention)
-
-    @property
-    def depth_qk(self) -> int:
-        return _depth_qk(self.attention)
-
-    @property
     def qk_columns(self) -> int:
-        return self.depth_qk * (1 + self.fp8_qk)
+        return self.attention.depth_q * (1 + self.fp8_qk)
 
     @property
     def v_shift(self) -> int:
         """Bytes by which a V tile starts before its slot."""
-        return self.tile_kv * (self.attention.padded_v - self.padded_qk) * self.fp8_qk
+        return self.tile_kv * (self.attention.padded_v - self.attention.padded_q) * self.fp8_qk
 
     @property
     def parts_pv(self) -> bool:
@@ -165,7 +158,7 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     if not spec.tiler.q:
         rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
         rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
-        rows = [each for each in rows if each <= 2 * TEAM_ROWS or not attention.kv_dtype]
+        rows = [each for each in rows if each <= _most_teams(attention) * TEAM_ROWS]
     narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
     usual = [96, 128, 64] if attention.head_dim_v <= TINY_HEAD_DIM and not attention.decode else [128, 96, 64]
     usual = [keys for keys in usual if not attention.biased or _stages_bias(attention, keys)] or usual
@@ -176,9 +169,23 @@ def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
     if max(keys) % step or max(keys) > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
-    q_sources = choose(("operands", "q"), spec.operands.q, ["smem", "rmem"], where)[:1]
+    sources = ["rmem", "smem"] if _suits_fp16_q(spec, attention) else ["smem", "rmem"]
+    q_sources = choose(("operands", "q"), spec.operands.q, sources, where)[: 1 + (sources[0] == "rmem")]
     p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
-    return [Shape(*shape) for shape in product(rows, keys, q_sources, p_sources) if shape[1] % step == 0]
+    return [Shape(m, n, q, p) for m, q, n, p in product(rows, q_sources, keys, p_sources) if n % step == 0]
+
+
+def _most_teams(attention: Attention) -> int:
+    """Three beside a widening warpgroup have room only for short steps, which slow the decodes of a mixed batch."""
+    if not attention.kv_dtype:
+        return max(REGISTERS)
+    return 3 if max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS and attention.cache == "dense" else 2
+
+
+def _suits_fp16_q(spec: Spec, attention: Attention) -> bool:
+    """In registers a bf16 Q is converted, so that an FP8 cache widens to fp16. A wider head has no room there."""
+    small = max(attention.head_dim_qk, attention.head_dim_v) <= PART_COLUMNS
+    return small and not attention.q_dtype and computes_in_fp16(spec, q_in_registers=True)
 
 
 def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
@@ -193,10 +200,11 @@ def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
 def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
     """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can.
 
+    Not so lengths and windows with FP8, whose two teams lose more by shorter steps.
     A P in SMEM only passes through registers. It too gets room to do so all at once, where there is some.
     """
-    busy = attention.adjusts_scores or attention.ragged_keys or attention.planned or attention.mask.left is not None
-    busy = busy or attention.looks_up or attention.dropout
+    bounded = attention.ragged_keys or attention.planned or attention.mask.left is not None
+    busy = attention.adjusts_scores or attention.looks_up or attention.dropout or (bounded and not attention.kv_dtype)
     roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
     holds_p = shapes[0].p_source == "rmem"
     for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
@@ -236,7 +244,8 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
 
     # A lone team always has two slots, since no other's turn hides the load of its next Q.
     least, q_stages = given or least_stages, max(shape.teams, 2)
-    staged = attention.tiled_output and layout(least, q_stages, True).fits
+    before_staging = given or (WIDENING_KV_STAGES if attention.kv_dtype else least)
+    staged = attention.tiled_output and layout(before_staging, q_stages, True).fits
     if layout(given or DEEP_KV_STAGES, 2 * shape.teams, staged).fits:
         q_stages = 2 * shape.teams
     room = SMEM.capacity - (smallest := layout(least, q_stages, staged)).used
@@ -244,6 +253,7 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     if not given and _v_has_warp(attention, stages - 1) and stages > AMPLE_KV_STAGES:
         stages -= 1
     stages -= stages % 2 * bool(attention.q_dtype)
+    in_fp16 = computes_in_fp16(spec, q_in_registers=shape.q_source == "rmem")
     return Sm90Plan(
         attention=attention,
         tile_q=shape.tile_q,
@@ -251,7 +261,8 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
         tile_v=attention.head_dim_v,
         q_source=shape.q_source,
         p_source=shape.p_source,
-        rescale_threshold=rescale_threshold(spec),
+        rescale_threshold=rescale_threshold(spec, in_fp16),
+        in_fp16=in_fp16,
         cluster=cluster,
         roles=roles,
         channels=channels(stages, q_stages),
@@ -274,15 +285,6 @@ def _roles(attention: Attention, shape: Shape) -> tuple[Role, ...]:
 def _loads_v(attention: Attention) -> bool:
     """A K that is multiplied as FP8 cannot also be a V of 16 bits."""
     return not attention.v_is_k or bool(attention.q_dtype)
-
-
-def _depth_qk(attention: Attention) -> int:
-    """In 16-bit columns, or in pairs of FP8 ones."""
-    return round_up(attention.head_dim_qk * attention.q_element.bytes // 2, attention.element.mma_depth)
-
-
-def _padded_qk(attention: Attention) -> int:
-    return round_up(_depth_qk(attention), attention.element.swizzle_columns)
 
 
 def _stages_bias(attention: Attention, tile_kv: int) -> bool:
@@ -310,14 +312,14 @@ def _channels(
 def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...], staged: bool) -> list[Request]:
     """The ring comes last, so that its depth moves nothing else."""
     q, kv = (channel for channel in channels if channel.name in ("q", "kv"))
-    tiles = {"q": (TEAM_ROWS * _padded_qk(attention), q.stages)}
+    tiles = {"q": (TEAM_ROWS * attention.padded_q, q.stages)}
     if shape.p_source == "smem":
         tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
     if staged:
         tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
     if _stages_bias(attention, shape.tile_kv):
         tiles["bias"] = TEAM_ROWS * shape.tile_kv, shape.teams
-    columns = _padded_qk(attention), attention.padded_v
+    columns = attention.padded_q, attention.padded_v
     tiles["kv"] = shape.tile_kv * (sum(columns) // 2 if attention.q_dtype else max(columns)), kv.stages
     width = attention.element.bytes
     return [

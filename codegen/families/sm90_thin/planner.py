@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...model.allocator import Request, allocate, place, round_up
 from ...model.attention import THIN_ROWS, Attention, too_much_for_thin
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
-from ...model.rules import choose, rescale_threshold
+from ...model.rules import choose, computes_in_fp16, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
@@ -62,6 +62,7 @@ def plan_thin(spec: Spec, attention: Attention) -> Sm90ThinPlan:
     depths = range(MAX_KV_STAGES, 1, -slots)
     fitting = [n for n in depths if place(SMEM, _requests(attention, tile_kv, n)).fits]
     stages = choose(("smem", "kv", "stages"), spec.smem.kv.stages, fitting, where)[0]
+    in_fp16 = computes_in_fp16(spec, q_in_registers=True)
     return Sm90ThinPlan(
         attention=attention,
         tile_q=THIN_ROWS,
@@ -69,7 +70,8 @@ def plan_thin(spec: Spec, attention: Attention) -> Sm90ThinPlan:
         tile_v=attention.head_dim_v,
         q_source="rmem",
         p_source="rmem",
-        rescale_threshold=rescale_threshold(spec),
+        rescale_threshold=rescale_threshold(spec, in_fp16),
+        in_fp16=in_fp16,
         cluster=cluster_size(spec, attention, wanted=1),
         roles=(LOAD, ATTEND),
         channels=_channels(attention, stages),
@@ -86,8 +88,8 @@ def _parts(attention: Attention) -> int:
 def _words(attention: Attention) -> dict[str, int]:
     """The 16-bit columns that a row of each tile takes in SMEM."""
     a = attention
-    sizes = {"q": a.head_dim_qk * a.q_element.bytes, "k": a.head_dim_qk, "v": a.head_dim_v}
-    return {name: round_up(size // 2, a.element.swizzle_columns) for name, size in sizes.items()}
+    sizes = {"q": a.depth_q, "k": a.head_dim_qk // 2, "v": a.head_dim_v // 2}
+    return {name: round_up(size, a.element.swizzle_columns) for name, size in sizes.items()}
 
 
 def _channels(attention: Attention, stages: int) -> tuple[Channel, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ...model.allocator import Request, allocate, place
 from ...model.attention import Attention
 from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
-from ...model.rules import choose, rescale_threshold
+from ...model.rules import choose, computes_in_fp16, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix
 from ...spec.schema import Spec
@@ -70,7 +70,8 @@ def plan_wide(spec: Spec, attention: Attention) -> Sm90WidePlan:
         tile_v=PADDED_V,
         q_source="rmem",
         p_source="smem",
-        rescale_threshold=rescale_threshold(spec),
+        rescale_threshold=rescale_threshold(spec, computes_in_fp16(spec)),
+        in_fp16=computes_in_fp16(spec),
         cluster=cluster,
         roles=_roles(attention),
         channels=_channels(attention, stages, cluster),
