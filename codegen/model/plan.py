@@ -66,8 +66,13 @@ class Plan(Kernel):
         return False
 
     @property
+    def fp8_pv(self) -> bool:
+        """Whether P V does too."""
+        return False
+
+    @property
     def operand_dtype(self) -> str:
-        """That of P, and of the other operands that are not FP8."""
+        """That of the MMAs' operands that are not FP8."""
         return "fp16" if self.in_fp16 else self.attention.dtype
 
     @property

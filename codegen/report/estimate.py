@@ -36,13 +36,15 @@ def estimate(plan: Plan) -> Estimate:
 
 def _forward(plan: Plan) -> Estimate:
     a, rates, scores = plan.attention, ARCHITECTURES[plan.attention.arch].rates, plan.tile_q * plan.tile_kv
-    stored, v_columns, qk_rate = a.kv_element.bytes, plan.pv_columns * plan.loads_v, 2 if plan.fp8_qk else 1
+    stored, v_columns = a.kv_element.bytes, plan.pv_columns * plan.loads_v
+    qk_rate, pv_rate = 1 + plan.fp8_qk, 1 + plan.fp8_pv
     loaded = stored * plan.tile_kv * (a.head_dim_qk + min(plan.tile_v, a.head_dim_v) * plan.loads_v)
     filled = stored * plan.tile_kv * (plan.qk_columns + v_columns)  # with zeros too
-    if plan.widens_in_smem:  # what is widened is read, and written again
-        filled += (stored + a.element.bytes) * plan.tile_kv * (plan.qk_columns * (not plan.fp8_qk) + v_columns)
+    if plan.widens_in_smem:  # what is widened or transposed is read, and written again
+        moved = plan.tile_kv * (plan.qk_columns * (not plan.fp8_qk) + v_columns)
+        filled += (stored + a.element.bytes // pv_rate) * moved
     cycles = {
-        "tensor cores": 2 * scores * (plan.qk_columns / qk_rate + plan.pv_columns) / rates.flops,
+        "tensor cores": 2 * scores * (plan.qk_columns / qk_rate + plan.pv_columns / pv_rate) / rates.flops,
         "exponentials": scores * (_exponentials(plan) - plan.polynomial_exp2) / rates.exponentials,
         "SMEM": (filled / plan.cta_group + _operand_bytes(plan)) / rates.smem_bytes,
         "L2": loaded / plan.cluster / rates.l2_bytes,
@@ -50,7 +52,7 @@ def _forward(plan: Plan) -> Estimate:
     if a.decode:  # no other CTA has brought these keys into L2
         cycles["DRAM"] = loaded / rates.dram_bytes
     slices = -(-a.head_dim_v // plan.tile_v)
-    useful = 2 * scores * (a.head_dim_qk / qk_rate + a.head_dim_v) / slices / rates.flops
+    useful = 2 * scores * (a.head_dim_qk / qk_rate + a.head_dim_v / pv_rate) / slices / rates.flops
     return Estimate({unit: round(count) for unit, count in cycles.items()}, useful)
 
 
@@ -89,7 +91,7 @@ def _operand_bytes(plan: Plan) -> int:
     """What the MMAs read from SMEM. A P there is written once, and read by each MMA that it takes to cover V."""
     head_dim = plan.qk_columns // (2 if plan.fp8_qk else 1)  # in 16-bit columns
     mmas = -(-plan.tile_q // ARCHITECTURES[plan.attention.arch].mma_rows)  # each reads K and V afresh
-    kv = mmas * plan.tile_kv * (head_dim + plan.pv_columns) // plan.cta_group
+    kv = mmas * plan.tile_kv * (head_dim + plan.pv_columns // (1 + plan.fp8_pv)) // plan.cta_group
     q = plan.tile_q * head_dim * (plan.q_source == "smem")
     p = plan.tile_q * plan.tile_kv * (1 + -(-plan.pv_columns // MMA_MAX_N)) * (plan.p_source == "smem")
     return plan.attention.element.bytes * (kv + q + p)

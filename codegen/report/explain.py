@@ -147,7 +147,9 @@ def _forward_choices(plan: Plan) -> list[list[str]]:
     if plan.tile_v < plan.attention.head_dim_v:
         rows.append(["V", f"in slices of {plan.tile_v} columns"])
     rows.append(["operands", f"Q from {plan.q_source.upper()}, P from {plan.p_source.upper()}"])
-    if plan.attention.kv_dtype:
+    if plan.fp8_pv:
+        rows.append(["FP8", "Q K' and P V in FP8, and O summed in fp32 after each step"])
+    elif plan.attention.kv_dtype:
         widened = "Q K' in FP8, and V" if plan.fp8_qk else "Q, K and V" if plan.attention.q_dtype else "K and V"
         converted = ", and Q converted to it" * plan.converts_q
         rows.append(["FP8", f"{widened} widened to {plan.operand_dtype}{converted}"])

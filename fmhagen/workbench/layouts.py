@@ -51,7 +51,17 @@ def _of_forward(plan: Plan) -> list[Fragment]:
     if isinstance(plan, Sm100Plan):
         rows, o_columns = plan.shape.rows, plan.shape.pv_mma_columns
     qk, pv = _mma(plan, rows, plan.tile_kv, plan.q_source, "K"), _mma(plan, rows, o_columns, plan.p_source, "MN")
-    return [_accumulator("S", plan, qk), _weights(plan, pv), _accumulator("O", plan, pv)]
+    p = _weights(plan, _fp8_mma(rows, o_columns) if plan.fp8_pv else pv)
+    return [_accumulator("S", plan, qk), p, _accumulator("O", plan, pv)]
+
+
+def _fp8_mma(rows: int, columns: int) -> Any:
+    import cutlass
+    from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+    types = cutlass.Float8E4M3FN, cutlass.Float8E4M3FN, cutlass.Float32
+    operands = warpgroup.OperandSource.RMEM, OperandMajorMode.K, OperandMajorMode.K
+    return cutlass.cute.make_tiled_mma(warpgroup.MmaF8Op(*types, (rows, columns, 32), *operands))
 
 
 def _in_blocks(plan: Plan, columns: int) -> int:
@@ -86,7 +96,7 @@ def _weights(plan: Plan, pv: Any) -> Fragment:
 
     from fmhagen.codegen.device.common.tma import tile_layout
 
-    rows, dtype = _own_rows(pv), plan.operand_dtype
+    rows, dtype = _own_rows(pv), "e4m3" if plan.fp8_pv else plan.operand_dtype
     if plan.p_source == "smem":
         layout = tile_layout(rows, _in_blocks(plan, plan.tile_kv))
         return Fragment("P", "smem", rows, plan.tile_kv, dtype, str(layout), cute.size_in_bytes(pv.op.a_dtype, layout))

@@ -69,6 +69,13 @@ def smem_vector(dtype: type, address: Int32, words: int) -> cute.Tensor:
     return cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=4 * words), words)
 
 
+def load_matrices(address: Int32, count: int, transposed: bool) -> tuple[Uint32, ...]:
+    """A word of each 8 keys by 16 columns: four columns of one key, or if `transposed`, two columns of two."""
+    words = ", ".join(f"{{$w{i}}}" for i in range(count))
+    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{{words}}}, [{{$r0}}];"
+    return cute.arch.inline_ptx(ptx, write_only_types=[Uint32] * count, read_only_args=[address])
+
+
 def widened(word: Uint32, stored: type, dtype: type) -> tuple[Uint32, Uint32]:
     """Four FP8 values as two pairs. Hopper converts them only to fp16, from which bf16 is the top half of an fp32."""
     kind = "e4m3" if stored is cutlass.Float8E4M3FN else "e5m2"

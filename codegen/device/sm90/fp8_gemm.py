@@ -5,32 +5,41 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ..common.tma import columns_from
+from ..common.tma import columns_from, rows_from
 from .wgmma import descriptor, issue_wgmma, scalars, step_offset, update_in_place
 
 
-def start_fp8_qk(s: cute.Tensor, q: cute.Tensor, k: cute.Tensor, pairs: int) -> None:
-    """Starts s = q k' over `pairs` of e4m3 columns. They lie in SMEM and in registers as 16-bit columns do."""
-    count, in_smem = cute.size(s), q.memspace == cutlass.AddressSpace.smem
-    q_words = [descriptor(q)] if in_smem else scalars(cute.recast_tensor(q, Int32))
-    s_list = ", ".join(f"${i}" for i in range(count))
-    lines = ["{ .reg .b64 q, k;"]
-    for step in range(pairs // 16):
-        lines.append(f"add.s64 k, ${count}, {step_offset(k, step)};")
-        if in_smem:
-            lines.append(f"add.s64 q, ${count + 1}, {step_offset(q, step)};")
-        q_list = "q" if in_smem else "{" + ", ".join(f"${count + 1 + 4 * step + i}" for i in range(4)) + "}"
-        operation = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
-        lines.append(f"{operation} {{{s_list}}}, {q_list}, k, {min(step, 1)}, 1, 1;")
+def start_fp8_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, pairs: int, add: Boolean) -> None:
+    """Starts c = a b', or c += a b', over `pairs` of e4m3 columns. A pair lies where a 16-bit column would."""
     warpgroup.fence()
-    update_in_place(s, "\n".join([*lines, "}"]), [descriptor(k), *q_words])
+    for column, part in parts_of_128(c):
+        issue_fp8_wgmma(part, a, rows_from(b, column), pairs, add)
     warpgroup.commit_group()
 
 
+def parts_of_128(c: cute.Tensor) -> list[tuple[int, cute.Tensor]]:
+    """Each with its first column. No instruction may name more registers than a thread has at launch."""
+    starts = range(0, cute.size(c), 64)
+    return [(2 * first, cute.make_tensor(c.iterator + first, min(64, cute.size(c) - first))) for first in starts]
+
+
+def issue_fp8_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, pairs: int, add: Boolean) -> None:
+    count, in_smem = cute.size(c), a.memspace == cutlass.AddressSpace.smem
+    a_words = [descriptor(a)] if in_smem else scalars(cute.recast_tensor(a, Int32))
+    c_list = ", ".join(f"${i}" for i in range(count))
+    lines = ["{ .reg .pred add; .reg .b64 a, b;", f"setp.ne.b32 add, ${count}, 0;"]
+    for step in range(pairs // 16):
+        lines.append(f"add.s64 b, ${count + 1}, {step_offset(b, step)};")
+        if in_smem:
+            lines.append(f"add.s64 a, ${count + 2}, {step_offset(a, step)};")
+        a_list = "a" if in_smem else "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}"
+        operation = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
+        lines.append(f"{operation} {{{c_list}}}, {a_list}, b, {1 if step else 'add'}, 1, 1;")
+    update_in_place(c, "\n".join([*lines, "}"]), [Int32(Boolean(add)), descriptor(b), *a_words])
+
+
 def start_pv_in_parts(o: cute.Tensor, p: cute.Tensor, v: cute.Tensor, add: Boolean) -> None:
-    """128 columns at a time: no instruction may name more registers than a thread has at launch."""
     warpgroup.fence()
-    for first in range(0, cute.size(o), 64):
-        part = cute.make_tensor(o.iterator + first, min(64, cute.size(o) - first))
-        issue_wgmma(part, p, columns_from(v, 2 * first), cute.size(v, mode=[0]), add, b_is_v=True)
+    for column, part in parts_of_128(o):
+        issue_wgmma(part, p, columns_from(v, column), cute.size(v, mode=[0]), add, b_is_v=True)
     warpgroup.commit_group()

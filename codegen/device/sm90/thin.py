@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
-from ..common.fp8 import smem_vector, widened
+from ..common.fp8 import load_matrices, smem_vector, widened
 from .softmax import quad_lane
 from .wgmma import ptx_type
 
@@ -46,11 +46,8 @@ class Share(NamedTuple):
                 words[r, piece], words[2 + r, piece] = widened(four[0], STORED_DTYPE, q.element_type)
 
     def matrices(self, tile: cute.Tensor, piece: int, count: int, transposed: bool) -> tuple[Uint32, ...]:
-        """A word of each 8 keys: four columns of one key, or if `transposed`, two columns of two."""
-        address = byte_at(tile, self.first_key + (cute.arch.lane_idx() & (8 * count - 1)), self.column(piece))
-        words = ", ".join(f"{{$w{i}}}" for i in range(count))
-        ptx = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{{words}}}, [{{$r0}}];"
-        return cute.arch.inline_ptx(ptx, write_only_types=[Uint32] * count, read_only_args=[address])
+        key = self.first_key + (cute.arch.lane_idx() & (8 * count - 1))
+        return load_matrices(byte_at(tile, key, self.column(piece)), count, transposed)
 
     def multiply_k(self, s: cute.Tensor, q: cute.Tensor, tile: cute.Tensor) -> None:
         """s = q k', over this part's columns."""

@@ -1,70 +1,43 @@
 """Hopper up to head_dim 256: one load warp, and teams of one warpgroup that each attend 64 rows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
 
 from ...model.allocator import MemoryMap, Request, check_fit, place, round_up
 from ...model.attention import Attention
-from ...model.hardware import MMA_MAX_N, SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
+from ...model.hardware import SMEM, SWIZZLE_ALIGN, WARPGROUP_WARPS
 from ...model.plan import Plan
-from ...model.rules import choose, computes_in_fp16, rescale_threshold
+from ...model.rules import computes_in_fp16, rescale_threshold
 from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
 from ..hopper.rules import TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
-from ..pattern import MASK_KEYS
+from .shapes import SMALL_HEAD_DIM, Shape, fewer_keys, shapes_for
 
-# Registers of a load thread and of a team's thread, by the number of teams. Together they are what the launch gets.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
-# The same beside a warpgroup that widens FP8, and then those of its threads.
-WIDENING_REGISTERS = {1: (96, 248, 96), 2: (32, 224, 32), 3: (24, 144, 24)}
-WIDENED_ROWS = 32  # that this warpgroup takes at a time
-SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
-BUSY_SPARE_REGISTERS = 48
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
 WIDENING_KV_STAGES = 6  # and two that are being widened
 DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
 MAX_KV_STAGES = 16
 LIGHT_SOFTMAX_HEAD_DIM = 128
-TINY_HEAD_DIM = 16  # up to here ptxas spills with 128 keys a step, though the operands are few
-PART_COLUMNS = 128
-NARROW_WINDOW = 1024  # keys; below it, the masked edges of long KV tiles are a large part of the work
-
-
-@dataclass(frozen=True)
-class Shape:
-    tile_q: int
-    tile_kv: int
-    q_source: str
-    p_source: str
-
-    @property
-    def teams(self) -> int:
-        return self.tile_q // TEAM_ROWS
-
-    def registers(self, attention: Attention) -> int:
-        return _registers(attention)[self.teams][1]
-
-    def operand_registers(self, attention: Attention, with_p: bool) -> int:
-        """A thread holds half a column of S and O in fp32, and of P and Q in pairs."""
-        q = attention.depth_q if self.q_source == "rmem" else 0
-        return (self.tile_kv + attention.head_dim_v) // 2 + (self.tile_kv * with_p + q) // 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sm90Plan(ForwardPlan):
+    shape: Shape
+
     @property
     def teams(self) -> int:
         return self.tile_q // TEAM_ROWS
 
     @property
     def takes_turns(self) -> bool:
-        """Four teams keep the tensor cores busy without turns, and so do three with a light softmax on whole tiles."""
+        """Four teams keep the tensor cores busy without turns, and so do three with a light softmax on whole tiles.
+
+        With P V in FP8, a team's GEMMs do not come in one run.
+        """
         a = self.attention
         light = a.head_dim_v >= LIGHT_SOFTMAX_HEAD_DIM and a.score is None and not self.gathers
-        return self.teams == 2 or (self.teams == 3 and not light)
+        return (self.teams == 2 and not self.fp8_pv) or (self.teams == 3 and not light)
 
     @property
     def padded_p(self) -> int:
@@ -84,18 +57,22 @@ class Sm90Plan(ForwardPlan):
         return bool(self.attention.q_dtype)
 
     @property
+    def fp8_pv(self) -> bool:
+        return self.shape.fp8_pv
+
+    @property
     def qk_columns(self) -> int:
         return self.attention.depth_q * (1 + self.fp8_qk)
 
     @property
     def v_shift(self) -> int:
         """Bytes by which a V tile starts before its slot."""
-        return self.tile_kv * (self.attention.padded_v - self.attention.padded_q) * self.fp8_qk
+        return self.tile_kv * (self.shape.padded_v - self.attention.padded_q) * self.fp8_qk
 
     @property
     def parts_pv(self) -> bool:
         """Whether one instruction would name more registers than a thread has at launch."""
-        return bool(self.attention.kv_dtype) and self.teams > 1 and self.attention.head_dim_v > PART_COLUMNS
+        return bool(self.attention.kv_dtype) and self.teams > 1 and self.attention.head_dim_v > SMALL_HEAD_DIM
 
     @property
     def widen_ahead(self) -> int:
@@ -143,86 +120,12 @@ class Sm90Plan(ForwardPlan):
 
 def plan_sm90(spec: Spec, attention: Attention) -> Sm90Plan:
     refuse_blackwell_keys(spec)
-    shapes = _fitting_registers(spec, attention, _shapes(spec, attention))
+    shapes = shapes_for(spec, attention)
     # The first shape that leaves a ring deep enough to hide the loads, or else the first that fits at all.
     plans = (_plan(spec, attention, shape, least) for least in (AMPLE_KV_STAGES, 2) for shape in shapes)
     plan = next((plan for plan in plans if plan.smem.fits), None) or _plan(spec, attention, shapes[-1], 2)
     check_fit(plan.smem, ("smem", "kv") if spec.smem.kv.stages else ("tiler",), spec.arch, _smaller(spec, plan))
     return plan
-
-
-def _shapes(spec: Spec, attention: Attention) -> list[Shape]:
-    """The shapes that the spec leaves open, the fastest first: three teams hide each other's softmax best."""
-    where, mask = "on sm_90a" + " with FP8" * bool(attention.kv_dtype), attention.mask
-    rows = choose(("tiler", "q"), spec.tiler.q, [TEAM_ROWS * teams for teams in _registers(attention)], where)
-    if not spec.tiler.q:
-        rows = [TEAM_ROWS] if attention.decode else [3 * TEAM_ROWS, 2 * TEAM_ROWS, TEAM_ROWS]
-        rows = [4 * TEAM_ROWS] * _suits_four_teams(spec, attention) + rows
-        rows = [each for each in rows if each <= _most_teams(attention) * TEAM_ROWS]
-    narrow_window = mask.left is not None and mask.right is not None and mask.left + mask.right < NARROW_WINDOW
-    usual = [96, 128, 64] if attention.head_dim_v <= TINY_HEAD_DIM and not attention.decode else [128, 96, 64]
-    usual = [keys for keys in usual if not attention.biased or _stages_bias(attention, keys)] or usual
-    keys = [spec.tiler.kv] if spec.tiler.kv else [64] if narrow_window else usual
-    keys += [48] * (spec.tiler.q == 4 * TEAM_ROWS and not spec.tiler.kv)
-    step = max(attention.page or 1, attention.element.mma_depth, MASK_KEYS * attention.looks_up)
-    step = max(step, WIDENED_ROWS * bool(attention.kv_dtype))
-    if max(keys) % step or max(keys) > MMA_MAX_N:
-        message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
-        raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
-    sources = ["rmem", "smem"] if _suits_fp16_q(spec, attention) else ["smem", "rmem"]
-    q_sources = choose(("operands", "q"), spec.operands.q, sources, where)[: 1 + (sources[0] == "rmem")]
-    p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
-    return [Shape(m, n, q, p) for m, q, n, p in product(rows, q_sources, keys, p_sources) if n % step == 0]
-
-
-def _most_teams(attention: Attention) -> int:
-    """Three beside a widening warpgroup have room only for short steps, which slow the decodes of a mixed batch."""
-    if not attention.kv_dtype:
-        return max(REGISTERS)
-    return 3 if max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS and attention.cache == "dense" else 2
-
-
-def _suits_fp16_q(spec: Spec, attention: Attention) -> bool:
-    """In registers a bf16 Q is converted, so that an FP8 cache widens to fp16. A wider head has no room there."""
-    small = max(attention.head_dim_qk, attention.head_dim_v) <= PART_COLUMNS
-    return small and not attention.q_dtype and computes_in_fp16(spec, q_in_registers=True)
-
-
-def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
-    """A ragged batch has many short tiles, and four teams work on the most at once. With a mask they would spill."""
-    plain = not (
-        attention.adjusts_scores or attention.masked or attention.listed or attention.dropout or spec.operands.q
-    )
-    small = max(attention.head_dim_qk, attention.head_dim_v) <= TEAM_ROWS
-    return attention.planned and attention.packed_keys and plain and small and not attention.kv_dtype
-
-
-def _fitting_registers(spec: Spec, attention: Attention, shapes: list[Shape]) -> list[Shape]:
-    """Scores, windows and lengths keep more values alive, so the planner leaves them more room where it can.
-
-    Not so lengths and windows with FP8, whose two teams lose more by shorter steps.
-    A P in SMEM only passes through registers. It too gets room to do so all at once, where there is some.
-    """
-    bounded = attention.ragged_keys or attention.planned or attention.mask.left is not None
-    busy = attention.adjusts_scores or attention.looks_up or attention.dropout or (bounded and not attention.kv_dtype)
-    roomy = BUSY_SPARE_REGISTERS if busy and not _suits_four_teams(spec, attention) else SPARE_REGISTERS
-    holds_p = shapes[0].p_source == "rmem"
-    for spare, with_p in ((roomy, True), (SPARE_REGISTERS, True), (SPARE_REGISTERS, holds_p)):
-        if fitting := [
-            each for each in shapes if each.operand_registers(attention, with_p) + spare <= each.registers(attention)
-        ]:
-            return fitting
-    shape = shapes[-1]
-    raise Refusal(
-        ("tiler",) if spec.tiler.q or spec.tiler.kv else ("operands", "q"),
-        f"a thread needs {shape.operand_registers(attention, holds_p) + SPARE_REGISTERS} registers for a "
-        f"{shape.tile_q} x {shape.tile_kv} tile, but has {shape.registers(attention)}",
-        fixes=[
-            Fix(("operands",), {"q": "smem"}),
-            *(Fix(("tiler",), {"kv": n}) for n in _fewer_keys(attention, shape.tile_kv)),
-            *(Fix(("tiler",), {"q": n}) for n in range(shape.tile_q - TEAM_ROWS, 0, -TEAM_ROWS)),
-        ],
-    )
 
 
 def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> Sm90Plan:
@@ -232,9 +135,9 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
         message = f"`smem.kv.stages` must be from 2 to {MAX_KV_STAGES}: a turn reads two slots"
         raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": None})])
     if given and given % 2 and attention.q_dtype:
-        message = "`smem.kv.stages` must be even with `q_dtype`, where K's tiles and V's differ in size"
+        message = "`smem.kv.stages` must be even with `q_dtype`, where K and V keep to slots of their own"
         raise Refusal(("smem", "kv", "stages"), message, fixes=[Fix(("smem", "kv"), {"stages": given - 1})])
-    cluster, roles = cluster_size(spec, attention, wanted=1), _roles(attention, shape)
+    cluster, roles = cluster_size(spec, attention, wanted=1), _roles(shape)
 
     def channels(stages: int, q_stages: int) -> tuple[Channel, ...]:
         return _channels(attention, roles, shape, (q_stages, stages), cluster)
@@ -253,15 +156,16 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     if not given and _v_has_warp(attention, stages - 1) and stages > AMPLE_KV_STAGES:
         stages -= 1
     stages -= stages % 2 * bool(attention.q_dtype)
-    in_fp16 = computes_in_fp16(spec, q_in_registers=shape.q_source == "rmem")
+    in_fp16 = not shape.fp8_pv and computes_in_fp16(spec, q_in_registers=shape.q_source == "rmem")
     return Sm90Plan(
         attention=attention,
+        shape=shape,
         tile_q=shape.tile_q,
         tile_kv=shape.tile_kv,
         tile_v=attention.head_dim_v,
         q_source=shape.q_source,
         p_source=shape.p_source,
-        rescale_threshold=rescale_threshold(spec, in_fp16),
+        rescale_threshold=0.0 if shape.fp8_pv else rescale_threshold(spec, in_fp16),
         in_fp16=in_fp16,
         cluster=cluster,
         roles=roles,
@@ -270,25 +174,19 @@ def _plan(spec: Spec, attention: Attention, shape: Shape, least_stages: int) -> 
     )
 
 
-def _registers(attention: Attention) -> Mapping[int, tuple[int, ...]]:
-    return WIDENING_REGISTERS if attention.kv_dtype else REGISTERS
-
-
-def _roles(attention: Attention, shape: Shape) -> tuple[Role, ...]:
-    loading, attending, *widening = _registers(attention)[shape.teams]
+def _roles(shape: Shape) -> tuple[Role, ...]:
+    loading, attending, *widening = shape.registers
     load = Role("load", 0, WARPGROUP_WARPS, loading, "loads, and a warp that deals the tiles")
     job = "Q K', softmax, P V and the stores, 64 rows a team"
     attend = Role("attend", load.end_warp, shape.teams * WARPGROUP_WARPS, attending, job)
-    return load, attend, *(Role("widen", attend.end_warp, WARPGROUP_WARPS, n, "FP8 to 16 bits") for n in widening)
+    widened = "V" if shape.attention.q_dtype else "K and V"
+    job = "transposes V" if shape.fp8_pv else f"widens {widened} to 16 bits"
+    return load, attend, *(Role("widen", attend.end_warp, WARPGROUP_WARPS, n, job) for n in widening)
 
 
 def _loads_v(attention: Attention) -> bool:
     """A K that is multiplied as FP8 cannot also be a V of 16 bits."""
     return not attention.v_is_k or bool(attention.q_dtype)
-
-
-def _stages_bias(attention: Attention, tile_kv: int) -> bool:
-    return attention.mask.tensor == attention.dtype and tile_kv % attention.element.swizzle_columns == 0
 
 
 def _v_has_warp(attention: Attention, stages: int) -> bool:
@@ -317,9 +215,9 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...],
         tiles["p"] = TEAM_ROWS * round_up(shape.tile_kv, attention.element.swizzle_columns), shape.teams
     if staged:
         tiles["o"] = TEAM_ROWS // WARPGROUP_WARPS * attention.padded_v, WARPGROUP_WARPS * shape.teams
-    if _stages_bias(attention, shape.tile_kv):
+    if shape.stages_bias:
         tiles["bias"] = TEAM_ROWS * shape.tile_kv, shape.teams
-    columns = attention.padded_q, attention.padded_v
+    columns = attention.padded_q, shape.padded_v
     tiles["kv"] = shape.tile_kv * (sum(columns) // 2 if attention.q_dtype else max(columns)), kv.stages
     width = attention.element.bytes
     return [
@@ -329,13 +227,9 @@ def _requests(attention: Attention, shape: Shape, channels: tuple[Channel, ...],
     ]
 
 
-def _fewer_keys(attention: Attention, tile_kv: int) -> range:
-    return range(tile_kv - attention.element.mma_depth, 0, -attention.element.mma_depth)
-
-
 def _smaller(spec: Spec, plan: Plan) -> list[Fix]:
     return [
         *(Fix(("smem", "kv"), {"stages": n}) for n in range((spec.smem.kv.stages or 0) - 1, 1, -1)),
-        *(Fix(("tiler",), {"kv": n}) for n in _fewer_keys(plan.attention, plan.tile_kv)),
+        *(Fix(("tiler",), {"kv": n}) for n in fewer_keys(plan.attention, plan.tile_kv)),
         Fix(("operands",), {"p": "rmem"}),
     ]
