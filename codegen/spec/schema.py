@@ -113,7 +113,7 @@ class Mask(Section):
 
 
 class Tiler(Section):
-    q: Size | None = key(None, "Query rows that a CTA works on at a time.")
+    q: Size | None = key(None, "Query rows that a CTA works on at a time. On Hopper, 16 is for few rows and FP8 keys.")
     kv: Size | None = key(None, "Keys of one step.")
     v: Size | None = key(None, "Blackwell: columns of V for one pass over the keys. A wider V takes several.")
     page: Size | None = key(
@@ -277,7 +277,7 @@ class Spec(Section):
         None, "K and V are stored in this FP8 type. The call may take `k_scale` and `v_scale`."
     )
     q_dtype: Annotated[Literal["e4m3"], Word] | None = key(
-        None, "Q is FP8 too, so that Q K' can run on the FP8 tensor cores. The call may take `q_scale`."
+        None, "Q is FP8 too, for the FP8 tensor cores. The call may take `q_scale`."
     )
     head_dim: HeadDim = key(..., "Columns of a head, a multiple of 8: one number, or `{qk: 192, v: 128}`.")
     mask: Mask = key(Mask(), "The keys that a row sees: `none`, `causal` (which is `{right: 0}`), or a section.")

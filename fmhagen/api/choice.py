@@ -50,8 +50,9 @@ FOUR_TEAMS = (Schedule(False, "dynamic", 256),)
 def schedules_for(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:
     """Those that serve a call, the best first. The rest are for bundles that lack it."""
     schedules = _by_extents(given, q, k, choice)
-    is_thin = given["k"].itemsize == 1 and not choice.split and _has_thin_tiles(given, q, k)
-    return _thin_first(schedules) if is_thin else schedules
+    if given["k"].itemsize > 1 or choice.split:  # with num_splits, a sequence's tiles must not depend on its batch
+        return schedules
+    return _with_thin(schedules, _has_thin_tiles(given, q, k))
 
 
 def _has_thin_tiles(given: Tensors, q: tuple[int, ...], k: tuple[int, ...]) -> bool:
@@ -63,9 +64,10 @@ def _has_thin_tiles(given: Tensors, q: tuple[int, ...], k: tuple[int, ...]) -> b
 
 
 @functools.cache
-def _thin_first(schedules: Schedules) -> Schedules:
-    best = schedules[0]
-    return (best._replace(is_thin=True), *schedules) if best.decode or best.order == "planned" else schedules
+def _with_thin(schedules: Schedules, suits: bool) -> Schedules:
+    thin = tuple(each._replace(is_thin=True) for each in schedules if each.decode or each.order == "planned")
+    best = schedules[0]._replace(is_thin=True)
+    return (best, *schedules, *thin[1:]) if suits and best in thin else schedules + thin
 
 
 def _by_extents(given: Tensors, q: tuple[int, ...], k: tuple[int, ...], choice: Choice) -> Schedules:

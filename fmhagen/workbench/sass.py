@@ -18,6 +18,7 @@ from fmhagen.runtime.store.scratch import run_in
 PACKAGE = "nvidia-cuda-nvdisasm"
 MISSING = f"SASS needs nvdisasm: run `pip install {PACKAGE}`"
 _RELU = "F2FP.RELU"  # a ReLU has no exponential: it rides in the rounding
+_TAKE_SCORES = ("HGMMA", "QGMMA", "HMMA", "LDTM")
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ def score_loop(sass: str, direction: Direction = "forward") -> ScoreLoop | None:
     """The shortest loop that takes scores from the tensor cores and rounds weights: the one for tiles with no mask.
 
     Its roundings count its scores, however it was unrolled. Each packs two weights, or in a backward a weight and
-    a gradient's worth.
+    a gradient's worth. What widens FP8 is counted under another name.
     """
-    with_scores = [loop for loop in _loops(sass) if loop["HGMMA"] + loop["LDTM"]]
+    with_scores = [loop for loop in _loops(sass) if any(loop[opcode] for opcode in _TAKE_SCORES)]
     loops = [loop for loop in with_scores if loop[_RELU] or (loop["F2FP"] and loop["MUFU"])]
     if not loops:
         return None
@@ -77,7 +78,7 @@ def _loops(sass: str) -> Iterator[Counter[str]]:
     for line in sass.splitlines():
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(code)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(F2FP\.RELU|\w+)", line):
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(F2FP\.RELU|F2FP\.F16\.E\dM\d|\w+)", line):
             target = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
             leaves = not instruction[1] and re.search(r"\b(EXIT|BRA `\(\S+\)) *;", line)
             code.append(_Instruction(instruction[2], target[1] if target else "", goes_on=not leaves))

@@ -13,11 +13,14 @@ SHORT, DECODE = DYNAMIC | {"tiler": {"q": 256}}, {"decode": True}
 LENGTHS = torch.empty(8, dtype=torch.int32, device="meta")
 
 
-def chosen(batch, queries, keys, head_dim=128, arch="sm_90a", **options):
+def chosen(batch, queries, keys, head_dim=128, arch="sm_90a", cache=torch.bfloat16, **options):
     """32 heads on 8."""
     rows = (queries,) if "cu_seqlens_q" in options else (batch, queries)
     shapes = [(*rows, 32), (batch, keys, 8), (batch, keys, 8)]
-    tensors = [torch.empty(*shape, head_dim, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    types = torch.bfloat16, cache, cache
+    tensors = [
+        torch.empty(*shape, head_dim, dtype=kind, device="meta") for shape, kind in zip(shapes, types, strict=True)
+    ]
     values = yaml.safe_load(fmhagen.spec_for(*tensors, arch=arch, **options))
     return {key: values[key] for key in ("decode", "tiler", "schedule") if key in values}
 
@@ -46,6 +49,42 @@ def chosen(batch, queries, keys, head_dim=128, arch="sm_90a", **options):
 )
 def test_hopper(sizes, options, expected):
     assert chosen(*sizes, **options) == expected
+
+
+THIN, RAGGED = {"tiler": {"q": 16}}, {"cu_seqlens_q": LENGTHS, "seqlens_k": LENGTHS[1:]}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "expected"),
+    [
+        ((8, 1, 4096), {}, DYNAMIC | DECODE | THIN),
+        ((8, 8, 4096, 512), {"seqlens_k": LENGTHS}, PLANNED | THIN),
+        ((8, 9, 4096), {"seqlens_k": LENGTHS}, PLANNED),
+        ((7, 14, 4096), RAGGED, PLANNED | THIN),
+        ((7, 15, 4096), RAGGED, PLANNED),  # the nine left over may be one sequence's
+        ((7, 7, 4096), RAGGED | {"num_splits": 2}, PLANNED),  # whose bits must be those of any other batch
+        ((8, 1, 4096), {"where": "k_pos > 3"}, DYNAMIC | DECODE | {"tiler": {"q": 64}}),
+        ((8, 1, 4096), {"dropout_p": 0.1, "seqlens_k": LENGTHS}, PLANNED),
+        ((8, 5, 300), {}, DYNAMIC),
+        ((8, 512, 512, 64), {}, DYNAMIC),
+    ],
+)
+def test_few_rows_read_an_fp8_cache_in_tiles_of_16(sizes, options, expected):
+    assert chosen(*sizes, cache=torch.float8_e4m3fn, **options) == expected
+    assert chosen(*sizes, cache=torch.float8_e4m3fn, arch="sm_100a", **options).get("tiler") != THIN["tiler"]
+
+
+@pytest.mark.parametrize("recorded", [1, 40])
+def test_fp8_decodes_and_prefills_stand_in_for_each_other(recorded, compiled, tmp_path, monkeypatch):  # noqa: F811
+    k, v = (torch.zeros(1, 50, 2, 64, dtype=torch.float8_e4m3fn) for _ in "kv")
+    queries = {rows: torch.zeros(1, rows, 2, 64, dtype=torch.bfloat16) for rows in (1, 40)}
+    lengths = {"seqlens_k": torch.tensor([45], dtype=torch.int32)}
+    specs = {rows: fmhagen.spec_for(q, k, v, arch="sm_90a", **lengths) for rows, q in queries.items()}
+    assert specs[1] != specs[40]
+    (tmp_path / "one.yaml").write_text(specs[recorded])
+    use_bundle(monkeypatch, tmp_path / "kernels", tmp_path / "one.yaml")
+    assert [fmhagen.attention(q, k, v, **lengths).shape[1] for q in queries.values()] == [1, 40]
+    assert compiled == ["one"]
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "B300"])

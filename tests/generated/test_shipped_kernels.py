@@ -1,5 +1,7 @@
 """What can be shown about every shipped kernel with no GPU."""
 
+import re
+
 import pytest
 
 from fmhagen.codegen.emit.build import plan_file
@@ -14,7 +16,10 @@ from tests.support import lints, programs
 
 # Tensor-core instructions, then TMA loads, in SASS.
 INSTRUCTIONS = {"sm_90a": ("HGMMA", "UTMALDG"), "sm_100a": ("UTCHMMA", "LDTM", "UTMALDG")}
-WITHOUT_TMA = {"sm90_scatter": ("HGMMA", "LDGSTS")}  # it gathers every operand with cp.async
+OWN_INSTRUCTIONS = {
+    "sm90_scatter": ("HGMMA", "LDGSTS"),  # it gathers every operand with cp.async
+    "sm90_thin": ("HMMA", "UTMALDG"),
+}
 UNSHIPPED = {
     "sm100_stored": "arch: sm_103a\nhead_dim: 512\nmask: causal\n",
     "sm100_scatter": "arch: sm_100a\nhead_dim: {qk: 576, v: 512}\noperands: {v: k}\nmask: {indices: true}\n",
@@ -39,7 +44,7 @@ def test_compiles_to_tensor_core_code_with_no_spills_and_no_lints(name, compiled
     arch, build = module_of(path_of(name)).interface.arch, compiled(path_of(name))
     assert f".target {arch}" in build.ptx.read_text()
     sass = disassemble(build.cubin)
-    expected = WITHOUT_TMA.get(shipped_programs()[name].family, INSTRUCTIONS[arch])
+    expected = OWN_INSTRUCTIONS.get(shipped_programs()[name].family, INSTRUCTIONS[arch])
     assert [instruction for instruction in expected if instruction not in sass] == []
     assert build.spill_bytes == 0
     loop = score_loop(sass, module_of(path_of(name)).interface.direction)
@@ -80,6 +85,26 @@ def test_a_family_with_no_shipped_module_compiles_with_no_spills_and_no_lints(fa
     program, build = plan_file(spec, "backward"), compile_module(module_of(spec, "backward"), tmp_path)
     assert program.family == family and "UTCHMMA" in disassemble(build.cubin)
     assert (build.spill_bytes, lints.unexplained(build.lints, program.main)) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("head_dim: 256\nq_dtype: e4m3", {"QGMMA"}),
+        ("head_dim: 128\nq_dtype: e4m3", {"QGMMA", "HGMMA"}),
+        ("head_dim: 128", {"HGMMA"}),
+        ("head_dim: 512", {"HGMMA"}),
+    ],
+)
+def test_hoppers_fp8_products_run_on_the_right_tensor_cores_in_groups(lines, expected, tmp_path):
+    """Where ptxas cannot keep a group of MMAs in flight it waits after each, with a warning that the DSL hides."""
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(f"arch: sm_90a\ndtype: bf16\nkv_dtype: e4m3\n{lines}\n")
+    build = compile_module(module_of(spec), tmp_path)
+    sass = disassemble(build.cubin)
+    assert set(re.findall("[HQ]GMMA", sass)) == expected
+    assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("GMMA")
+    assert lints.unexplained(build.lints, plan_file(spec).main) == []
 
 
 def test_the_last_verify_of_every_module_passed():

@@ -29,7 +29,7 @@ OWN = {"known_scales", "head_scales", "odd_scales", "every_code", "long_sum", "l
 _VIEWS = {"views", "unaddressable_views", "garbage_past_the_end", "large_offsets", "wrong_tensors", "fenced"}
 # The cases that each right kernel runs: those that are about FP8, and those others that treat it apart.
 RIGHT = {
-    CACHE: _VIEWS | {"huge_logits", "long_mean"},
+    CACHE: _VIEWS | {"huge_logits", "long_mean", "far_queries"},
     PAGED: OWN | {"largest_values", "huge_logits", "wrong_pages", "wrong_offsets", "batch_independence", "empty"},
     LATENT: OWN | {"growing_maximum", "negative_logits", "huge_logits", "scale", "sinks", "nan_key", "views"},
     f"{THROUGHOUT}\ndtype: fp16\nmask: {{tensor: bool}}": {
@@ -160,6 +160,11 @@ class NanIs480(Right):
         return super().widened(tensor).nan_to_num(480)
 
 
+class QInFp16(Right):
+    def products(self, q, k):
+        return super().products(q.half().to(q.dtype), k)
+
+
 class TruncatesTheSum(Right):
     def weighted_sum(self, weights, v):
         return truncated_product(weights, v) * self.scale_of("v", v.shape[1])
@@ -178,6 +183,7 @@ class TruncatesTheSum(Right):
         (FlushesSubnormals, PAGED, "every_code", "relative error"),
         (FlushesSubnormals, THROUGHOUT, "every_code", "relative error"),
         (NanIs480, CACHE, "every_code", "0xff in v"),
+        (QInFp16, CACHE, "far_queries", "relative error"),
         (TruncatesTheSum, THROUGHOUT, "long_sum", "relative error"),
         (TruncatesTheSum, THROUGHOUT, "long_mean", "relative error"),
         (WeightsOfThreeBits, THROUGHOUT, "whole_tiles", "relative error"),

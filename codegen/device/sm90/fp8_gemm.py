@@ -5,25 +5,12 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ..common.tma import columns_from, rows_from
+from ..common.tma import columns_from
 from .wgmma import descriptor, issue_wgmma, scalars, step_offset, update_in_place
 
 
 def start_fp8_gemm(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, pairs: int, add: Boolean) -> None:
     """Starts c = a b', or c += a b', over `pairs` of e4m3 columns. A pair lies where a 16-bit column would."""
-    warpgroup.fence()
-    for column, part in parts_of_128(c):
-        issue_fp8_wgmma(part, a, rows_from(b, column), pairs, add)
-    warpgroup.commit_group()
-
-
-def parts_of_128(c: cute.Tensor) -> list[tuple[int, cute.Tensor]]:
-    """Each with its first column. No instruction may name more registers than a thread has at launch."""
-    starts = range(0, cute.size(c), 64)
-    return [(2 * first, cute.make_tensor(c.iterator + first, min(64, cute.size(c) - first))) for first in starts]
-
-
-def issue_fp8_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, pairs: int, add: Boolean) -> None:
     count, in_smem = cute.size(c), a.memspace == cutlass.AddressSpace.smem
     a_words = [descriptor(a)] if in_smem else scalars(cute.recast_tensor(a, Int32))
     c_list = ", ".join(f"${i}" for i in range(count))
@@ -35,11 +22,20 @@ def issue_fp8_wgmma(c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, pairs: int, 
         a_list = "a" if in_smem else "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}"
         operation = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
         lines.append(f"{operation} {{{c_list}}}, {a_list}, b, {1 if step else 'add'}, 1, 1;")
+    warpgroup.fence()
     update_in_place(c, "\n".join([*lines, "}"]), [Int32(Boolean(add)), descriptor(b), *a_words])
+    warpgroup.commit_group()
+
+
+def column_parts(c: cute.Tensor, columns: int) -> list[tuple[int, cute.Tensor]]:
+    """Those of an accumulator, each with its first column."""
+    count, starts = cute.size(c), range(0, cute.size(c), columns // 2)
+    return [(2 * first, cute.make_tensor(c.iterator + first, min(columns // 2, count - first))) for first in starts]
 
 
 def start_pv_in_parts(o: cute.Tensor, p: cute.Tensor, v: cute.Tensor, add: Boolean) -> None:
+    """No instruction may name more registers than a thread has at launch."""
     warpgroup.fence()
-    for column, part in parts_of_128(o):
+    for column, part in column_parts(o, 128):
         issue_wgmma(part, p, columns_from(v, column), cute.size(v, mode=[0]), add, b_is_v=True)
     warpgroup.commit_group()

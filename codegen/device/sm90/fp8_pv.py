@@ -2,16 +2,16 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32
+from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from ..common.channel import Landing, warp_arrive
 from ..common.fp8 import load_matrices
 from ..common.scale import exp2
-from ..common.tma import columns_from
-from .fp8_gemm import parts_of_128, start_fp8_gemm
+from ..common.tma import rows_from
+from .fp8_gemm import column_parts, start_fp8_gemm
 from .softmax import row_of
-from .wgmma import pin
+from .wgmma import accumulator, pin
 
 P_EXPONENT = 8.0  # P is 2 to this power at a row's maximum, which uses most of e4m3's range
 SQUARE_BYTES = 128 * 128  # of 128 keys by 128 columns
@@ -29,18 +29,26 @@ def weigh_in_fp8(scores: cute.Tensor, scale: Float32, offsets: list[Float32], p:
     return [row_of(scores, r).load().reduce(cute.ReductionOp.ADD, -0.0, 0) for r in range(2)]
 
 
-def add_pv(o: cute.Tensor, shrink: list[Float32], p: cute.Tensor, v: cute.Tensor, spare: cute.Tensor) -> None:
-    """o = shrink o + p v, added in fp32. The tensor cores sum one step, for 128 columns at a time, in `spare`."""
-    for column, part in parts_of_128(o):
-        product = cute.make_tensor(spare.iterator, part.shape)
-        start_fp8_gemm(product, p, columns_from(v, column // 2), 64, add=never())
-        warpgroup.wait_group(0)
+def add_pv(o: cute.Tensor, shrink: list[Float32], p: cute.Tensor, v: cute.Tensor) -> None:
+    """o = shrink o + p v, added in fp32. Two products of 64 columns take turns: one is added while the other runs."""
+    parts, products = column_parts(o, 64), [accumulator(64), accumulator(64)]
+
+    def start(i: int, add: Boolean) -> None:
+        start_fp8_gemm(products[i % 2], p, rows_from(v, parts[i][0]), 64, add)
+
+    start(0, Boolean(False))
+    start(1, Boolean(False))
+    for i, (_, part) in enumerate(parts):
+        warpgroup.wait_group(int(i + 1 < len(parts)))
+        product = cute.make_tensor(products[i % 2].iterator, part.shape)
         for r in range(2):
             row_of(part, r).store(row_of(part, r).load() * shrink[r] + row_of(product, r).load())
         pin(part)
+        if i + 2 < len(parts):
+            start(i + 2, never())
 
 
-def never() -> cutlass.Boolean:
+def never() -> Boolean:
     """False, unknown to ptxas. It would give a product that adds to nothing new registers, of which there are none."""
     return cute.arch.grid_dim()[1] > 1
 

@@ -18,6 +18,7 @@ REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 # The same beside a warpgroup that widens FP8, and then those of its threads.
 WIDENING_REGISTERS = {1: (96, 248, 96), 2: (32, 224, 32), 3: (24, 144, 24)}
 FP8_PV_REGISTERS = (24, 232, 24)
+FP8_PV_HEAD_DIM = 192  # up to here the softmax holds a step back, and P V gains nothing from FP8
 FP8_PV_KEYS = 128  # as many as make a row of a transposed V
 WIDENED_ROWS = 32  # that this warpgroup takes at a time
 SPARE_REGISTERS = 32  # that a team needs beside its operands; ptxas keeps the first 24 free of wgmma operands
@@ -76,12 +77,13 @@ def _registers(attention: Attention) -> Mapping[int, tuple[int, ...]]:
 
 
 def _with_fp8_pv(spec: Spec, a: Attention) -> list[Shape]:
-    """It gains nothing at a small head, which the softmax holds back. P has no range to spare for a lagging maximum."""
+    """P V runs in FP8 in one shape only. P then has no range to spare for a lagging maximum, or for a fixed one."""
     rows, keys = 2 * TEAM_ROWS, FP8_PV_KEYS
     plain = a.has_maximum and not (a.decode or a.looks_up or a.dropout or spec.softmax.rescale_threshold)
     given = {(spec.tiler.q, rows), (spec.tiler.kv, keys), (spec.operands.q, "smem"), (spec.operands.p, "rmem")}
-    suits = a.q_dtype and a.head_dim_v > SMALL_HEAD_DIM and plain and all(value in (None, wanted) for value, wanted in given)
-    return [Shape(a, rows, keys, "smem", "rmem", fp8_pv=True)] * bool(suits and (spec.tiler.kv or not _is_narrow(a)))
+    is_open = all(value in (None, wanted) for value, wanted in given) and (spec.tiler.kv or not _is_narrow(a))
+    suits = a.q_dtype and a.head_dim_v > FP8_PV_HEAD_DIM and plain and is_open
+    return [Shape(a, rows, keys, "smem", "rmem", fp8_pv=True)] if suits else []
 
 
 def _is_narrow(attention: Attention) -> bool:
@@ -104,8 +106,8 @@ def _open_shapes(spec: Spec, attention: Attention) -> list[Shape]:
     if max(keys) % step or max(keys) > MMA_MAX_N:
         message = f"`tiler.kv` must be a multiple of {step} up to {MMA_MAX_N} here, not {max(keys)}"
         raise Refusal(("tiler", "kv"), message, fixes=[Fix(("tiler",), {"kv": n}) for n in (128, 64)])
-    q_sources = choose(("operands", "q"), spec.operands.q, ["rmem", "smem"], where)
-    q_sources = q_sources if _suits_fp16_q(spec, attention) else q_sources[-1:]
+    q_sources = choose(("operands", "q"), spec.operands.q, ["smem", "rmem"], where)
+    q_sources = q_sources[::-1] if _suits_fp16_q(spec, attention) else q_sources[:1]
     p_sources = choose(("operands", "p"), spec.operands.p, ["rmem", "smem"], where)[:1]
     return [Shape(attention, m, n, q, p) for m, q, n, p in product(rows, q_sources, keys, p_sources) if n % step == 0]
 

@@ -87,6 +87,10 @@ def _is_fp8(interface: Interface) -> bool:
     return interface.kv_dtype is not None
 
 
+def _has_bf16_queries_on_fp8(interface: Interface) -> bool:
+    return _is_fp8(interface) and interface.arguments["q"].dtype == "bf16"
+
+
 def _weighs_fp8_by_one(interface: Interface) -> bool:
     """Equal scores have weights of 1. Any other weight would be rounded in the same way for every key."""
     return _is_fp8(interface) and _has_maximum(interface) and interface.score is None
@@ -152,6 +156,7 @@ _ALL = (
     Case(fp8.known_scales, _weighs_fp8_by_one, only="forward"),
     Case(fp8.head_scales, _is_fp8, only="forward"),
     Case(fp8.odd_scales, _is_fp8, only="forward"),
+    Case(fp8.far_queries, _has_bf16_queries_on_fp8, only="forward"),
     Case(fp8.every_code, _is_fp8, only="forward"),
     Case(fp8.long_sum, _weighs_fp8_by_one, only="forward"),
     Case(fp8.long_mean, _is_fp8, only="forward"),

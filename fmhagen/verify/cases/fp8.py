@@ -50,6 +50,15 @@ def odd_scales(trial: ForwardTrial) -> None:
     trial.check(trial.times(inputs, stored, 1 / 64), "stored values of up to 300")
 
 
+def far_queries(trial: ForwardTrial) -> None:
+    """A bf16 Q that fp16 does not hold, with a k_scale that makes up for it. Every third row is far smaller still."""
+    for exponent in (-90, -20, 11, 17, 90):
+        inputs = trial.inputs(21, 333, heads=(6, 2))
+        inputs.q.mul_(2.0**exponent)
+        inputs.q[:, ::3] *= 2.0**-20
+        trial.check(_scaled(trial, inputs, k_scale=[2.0**-exponent]), f"q times 2^{exponent}")
+
+
 def every_code(trial: ForwardTrial) -> None:
     """A head has four neighbouring magnitudes in both signs, and scales that bring those near 1."""
     values = torch.arange(256, dtype=torch.uint8).view(DTYPES[str(trial.interface.kv_dtype)]).float()

@@ -11,6 +11,7 @@ from fmhagen.runtime.store import trace
 
 SIZES = {"batch": 2, "seq_q": 300, "seq_k": 777, "tokens_q": 600, "tokens_k": 1554, "heads_q": 4, "heads_kv": 2}
 SIZES |= {"pages": 100, "max_pages": 50, "splits": 3, "num_splits": 3, "sm_count": 132, "chosen": 200}
+SIZES |= {"q_scales": 4, "k_scales": 1, "v_scales": 2}
 
 
 def contiguous(dtype, shape):
