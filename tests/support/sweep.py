@@ -156,11 +156,14 @@ CALLED = (
 )
 _ORDERS = [{"schedule": {"order": order}} for order in ("dynamic", "planned")]
 _FULL_DECODE = {"work": ({}, {"decode": True, "tiler": {"q": 64}}, *_ORDERS)}
+_PLAIN = {"pattern": ({},) * 2, "weights": ({},) * 2}
 _THIN = {
     "work": ({"decode": True}, {"decode": True} | _ORDERS[0], *[{"tiler": {"q": 16}} | _ORDERS[1]] * 2),
-    "pattern": ({},) * 2,
-    "weights": ({},) * 2,
-}
+} | _PLAIN
+_FP8_PV = {  # with which P V runs in FP8 too
+    "head_dim": (256, 256, 208, {"qk": 80, "v": 240}),
+    "work": [{"tiler": {"kv": 128}} | order for order in ({}, *_ORDERS)],
+} | _PLAIN
 # An architecture for each forward family, and the values in which it differs from those below. In four specs, each kind
 # of FP8 meets every value there.
 FP8_FAMILIES = {
@@ -313,9 +316,9 @@ def fp8_spec(arch, kind, choice, index):
     return values | pages | {"mask": _BANDS[choice["mask"]] | choice["pattern"]}
 
 
-def _fp8_group(family, kind):
+def _fp8_group(family, kind, arch, own):
     """Each feature's values are dealt to the four specs at random, and swapped until all four are accepted."""
-    (arch, own), seeded = FP8_FAMILIES[family], random.Random(f"{family} {kind}")
+    seeded = random.Random(f"{family} {kind}")
     dealt = {name: seeded.sample((each * 2)[:4], 4) for name, each in (FP8_FEATURES | own).items()}
     for _ in range(1000):
         group = [fp8_spec(arch, kind, {name: each[i] for name, each in dealt.items()}, i) for i in range(4)]
@@ -328,7 +331,11 @@ def _fp8_group(family, kind):
 
 @functools.cache
 def fp8_specs():
-    groups = {family: [each for kind in FP8_KINDS for each in _fp8_group(family, kind)] for family in FP8_FAMILIES}
+    groups = {
+        family: [each for kind in FP8_KINDS for each in _fp8_group(family, kind, *setting)]
+        for family, setting in FP8_FAMILIES.items()
+    }
+    groups["pv"] = _fp8_group("pv", FP8_KINDS[1], "sm_90a", _FP8_PV)
     return {
         f"sweep_fp8_{family}_{i:02}": yaml.safe_dump(each, sort_keys=False)
         for family, group in groups.items()

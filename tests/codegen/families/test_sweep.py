@@ -70,3 +70,9 @@ def test_each_kind_of_fp8_meets_every_feature_on_each_family(family, tmp_path):
         assert {"sinks", "dropout", "attn_mask", "indices", "row_sum"} - lacking <= tensors
         for feature in {"softcap", "score", "where", "offset", "varlen", "v_is_k", "planned", "host_splits"} - lacking:
             assert {bool(getattr(each, feature)) for each in group} == {False, True}
+
+
+def test_four_more_run_p_v_in_fp8(tmp_path):
+    plans = [plan_file(sweep.write(name, tmp_path)).main for name in sweep.fp8_specs() if "_pv_" in name]
+    assert [plan.fp8_pv for plan in plans] == [True] * 4
+    assert len({plan.attention.cache for plan in plans}) == 4
