@@ -359,13 +359,13 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scales: Scales, warp: I
         tO.fill(0.0)
         shared.q.wait_full(job)
         own.read_q(shared.sQ, tQ)
-        warp_arrive(shared.q.empty(job))
+        done_reading(shared.q, job)
         q_factors = q_to_fp16(tQ)
 
         for step in cutlass.range(tile.steps, unroll=1):
             kv.wait_full(use)
             own.multiply_k(tS, tQ, shared.sK[None, None, kv.slot(use)])
-            warp_arrive(kv.empty(use))
+            done_reading(kv, use)
             restore_products(tS, q_factors)
 
             prepare_scores(tS, tile, step, own.first_key, scale)
@@ -378,7 +378,7 @@ def attend(work: Work, shared: Shared, outputs: Outputs, scales: Scales, warp: I
 
             kv.wait_full(use + 1)
             own.multiply_v(tO, tP, shared.sV[None, None, kv.slot(use + 1)])
-            warp_arrive(kv.empty(use + 1))
+            done_reading(kv, use + 1)
             use += 2
 
         for r in cutlass.range_constexpr(2):
@@ -1182,6 +1182,13 @@ class Share(NamedTuple):
             for step in range(p.shape[1]):
                 for odd in range(2):
                     warp_mma(o, 2 * piece + odd, p[None, step], (pairs[2 * step][odd], pairs[2 * step + 1][odd]))
+
+
+def done_reading(channel: Channel, use: Uint32) -> None:
+    """Without the fence the arrival can pass this warp's reads, and TMA then overwrites what they have yet to read."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 def byte_at(tile: cute.Tensor, row: Int32, byte: Int32) -> Int32:

@@ -7,4 +7,4 @@ from benchmarks.fp8.rows import SECTIONS
 from benchmarks.masks import command
 
 if __name__ == "__main__":
-    sys.exit(command.main("fp8", __doc__, SECTIONS, report.markdown, seconds=64))
+    sys.exit(command.main("fp8", __doc__, SECTIONS, report.markdown, seconds=80))

@@ -107,6 +107,12 @@ def test_hoppers_fp8_products_run_on_the_right_tensor_cores_in_groups(lines, exp
     assert lints.unexplained(build.lints, plan_file(spec).main) == []
 
 
+def test_a_slot_that_was_read_into_registers_is_freed_only_after_a_fence(compiled):
+    sass = disassemble(compiled(path_of("llama3_fp8_decode")).cubin)
+    order = " ".join(re.findall(r"LDSM|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE", sass))
+    assert order.count("LDSM FENCE.VIEW.ASYNC SYNCS.ARRIVE") == 2 and "LDSM SYNCS" not in order
+
+
 def test_the_last_verify_of_every_module_passed():
     """It may have been of older code, since a change can be made with no GPU. `fmhagen diff` says so then."""
     paths = {name: [record_path(path_of(name), emulated) for emulated in (False, True)] for name in shipped_programs()}

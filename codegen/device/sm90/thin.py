@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
+from ..common.channel import Channel, warp_arrive
 from ..common.fp8 import load_matrices, smem_vector, widened
 from .softmax import quad_lane
 from .wgmma import ptx_type
@@ -64,6 +65,13 @@ class Share(NamedTuple):
             for step in range(p.shape[1]):
                 for odd in range(2):
                     warp_mma(o, 2 * piece + odd, p[None, step], (pairs[2 * step][odd], pairs[2 * step + 1][odd]))
+
+
+def done_reading(channel: Channel, use: Uint32) -> None:
+    """Without the fence the arrival can pass this warp's reads, and TMA then overwrites what they have yet to read."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+    warp_arrive(channel.empty(use))
 
 
 def byte_at(tile: cute.Tensor, row: Int32, byte: Int32) -> Int32:
