@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.backward import shelter
 from benchmarks.fp8 import peers
 from benchmarks.fp8.problem import dequantised, original, stored
-from benchmarks.fp8.rows import PEERS, Row
+from benchmarks.fp8.rows import PEERS, THROUGHOUT, Row
 from benchmarks.masks.bench import until
 from benchmarks.masks.results import Figure, Measured
 from benchmarks.workloads import graphs
@@ -84,7 +84,7 @@ def _call(name: str, problem: Problem) -> peers.Attend:
 
 
 def _misses(name: str, out: Tensor, problem: Problem) -> list[str]:
-    checker = Checker(problem, late=True)
+    checker = Checker(problem, late=True, fp8_weights=name == THROUGHOUT)
     if name in PEERS:
         rough = functools.partial(replace, relative_l2=PEER_LIMIT, largest_error=math.inf)
         checker.samples = [(i, s, rows, rough(right)) for i, s, rows, right in checker.samples]

@@ -9,7 +9,7 @@ TITLES = {
     "decode": "Decode from an FP8 cache: 64 sequences, pages of 16. Microseconds, and in brackets the time over bf16's",
     "prefill": "Causal prefill from an FP8 cache. Microseconds, and in brackets the time over bf16's",
     "throughout": "FP8 throughout, at 32k tokens a batch. TFLOP/s, and in brackets the speed over our bf16's",
-    "errors": "Relative L2 error at d128, in percent: on the original inputs, and in brackets on the dequantised ones",
+    "errors": "Relative L2 error, in percent: on the original inputs, and in brackets on the dequantised ones",
 }
 
 

@@ -56,10 +56,10 @@ def _throughout(head_dim: int, causal: bool, tokens: int) -> Row:
     return Row(f"d{head_dim}, {'causal' if causal else 'full'}, {tokens // K}k", case, (BF16, THROUGHOUT))
 
 
-def _errors(values: Values, keys: int) -> Row:
+def _errors(head_dim: int, values: Values, keys: int) -> Row:
     """There are tiles enough to fill the GPU, so that no kernel shortens its sums by splitting the keys."""
-    case = Case((Group(1, K, keys),), "dense", (16, 16), causal=False)
-    return Row(f"{values}, {keys // K}k keys", case, (BF16, CACHE, E5M2, THROUGHOUT), values=values)
+    case = Case((Group(1, K, keys),), "dense", (16, 16), head_dim, causal=False)
+    return Row(f"d{head_dim}, {values}, {keys // K}k keys", case, (BF16, CACHE, E5M2, THROUGHOUT), values=values)
 
 
 _VALUES: tuple[Values, ...] = ("normal", "outliers", "V of mean 1")
@@ -83,5 +83,5 @@ SECTIONS = {
         Row("d512, paged, two prompts of 4k", replace(_WIDE, head_dim=512)),
     ],
     "throughout": list(itertools.starmap(_throughout, itertools.product((128, 256), (False, True), (4 * K, 16 * K)))),
-    "errors": [_errors(values, keys) for values in _VALUES for keys in (K, 128 * K)],
+    "errors": list(itertools.starmap(_errors, itertools.product((128, 256), _VALUES, (K, 128 * K)))),
 }

@@ -19,8 +19,11 @@ Output = Tensor | dict[int, Tensor]
 
 
 class Checker:
-    def __init__(self, problem: Problem, late: bool = False) -> None:
-        """`late` leaves out a sequence's first rows, which see so few keys that they would outweigh the rest."""
+    def __init__(self, problem: Problem, late: bool = False, fp8_weights: bool = False) -> None:
+        """`late` leaves out a sequence's first rows, which see so few keys that they would outweigh the rest.
+
+        `fp8_weights` gives the limits of a kernel with `q_dtype`.
+        """
         self.problem = problem
         groups = problem.case.groups
         used = [index for index, group in enumerate(groups) if group.queries]
@@ -31,7 +34,7 @@ class Checker:
             rows = _spread_over(range(queries // MOST_ROWS if late else 0, queries), MOST_ROWS)
             for sequence in _spread_over(range(groups[index].sequences), 2):
                 inputs = problem.unpaged(index, slice(sequence, sequence + 1))
-                self.samples.append((index, sequence, rows, _expected(inputs, rows, problem.case)))
+                self.samples.append((index, sequence, rows, _expected(inputs, rows, problem.case, fp8_weights)))
 
     def misses(self, out: Output) -> list[str]:
         """A dict is judged on the groups that it has."""
@@ -49,18 +52,21 @@ def _spread_over(items: Sequence[int], most: int) -> list[int]:
     return sorted({items[place * (len(items) - 1) // (most - 1)] for place in range(most)})
 
 
-def _expected(inputs: Inputs, rows: list[int], case: Case) -> judge.Expected:
+def _expected(inputs: Inputs, rows: list[int], case: Case, fp8_weights: bool) -> judge.Expected:
     q, k, v = inputs
     diagonal = torch.tensor(rows, device=q.device)[:, None] + k.shape[1] - q.shape[1]
     hidden = (torch.arange(k.shape[1], device=q.device) > diagonal) & case.causal
 
-    def attend(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def attend(dtype: torch.dtype, fp8_weights: bool = False) -> tuple[Tensor, Tensor]:
         logits = reference.scores_of(q[:, rows].to(dtype), k.to(dtype), case.head_dim**-0.5)
         if case.softcap:
             logits = case.softcap * torch.tanh(logits / case.softcap)
-        out, lse, _ = reference.weighted(logits.masked_fill(hidden, -math.inf), v.to(dtype), None)
+        out, lse, _ = reference.weighted(
+            logits.masked_fill(hidden, -math.inf), v.to(dtype), None, fp8_weights=fp8_weights
+        )
         return out, lse.mT
 
     (out, lse), (plain, _) = attend(torch.float64), attend(q.dtype)
     allowed = 2 * judge.largest(plain - out) + judge.rounding_step(judge.largest(out), q.dtype)
-    return judge.Expected(out, lse, judge.RELATIVE_L2[q.dtype], allowed)
+    expected = judge.Expected(out, lse, judge.RELATIVE_L2[q.dtype], allowed)
+    return expected.with_fp8_weights(attend(torch.float64, fp8_weights=True)[0]) if fp8_weights else expected

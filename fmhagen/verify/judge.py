@@ -48,15 +48,17 @@ class Expected:
         return expected._in_fp8(inputs, interface, scale) if interface.q_dtype else expected
 
     def _in_fp8(self, inputs: Inputs, interface: Interface, scale: float) -> Self:
-        """Twice the error of rounding P to FP8, where that is more than 16 bits allow. It is 0 for equal weights."""
         coarse, _ = attention(inputs, interface, scale, fp8_weights=True)
         drift = FP8_TRUNCATION * math.sqrt(interface.head_dim_qk)
         drifted = self.lse if inputs.exact else attention(inputs, interface, scale, drift=drift)[1]
+        return replace(self.with_fp8_weights(coarse), truncation=(drifted - self.lse).abs())
+
+    def with_fp8_weights(self, coarse: torch.Tensor) -> Self:
+        """Twice the error of the output whose P is FP8, where 16 bits allow less. That is 0 for equal weights."""
         return replace(
             self,
             relative_l2=max(self.relative_l2, 2 * self.relative_error(coarse)),
             largest_error=max(self.largest_error, 2 * largest(self.error(coarse))),
-            truncation=(drifted - self.lse).abs(),
         )
 
     def error(self, out: torch.Tensor) -> torch.Tensor:

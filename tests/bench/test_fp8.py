@@ -58,6 +58,14 @@ def test_a_call_that_forgets_its_scales_is_not_given_a_time(lines_of, monkeypatc
     assert lines_of("d128, dense, two prompts of 4k")[0].endswith("| 8 | wrong |")
 
 
+@pytest.mark.parametrize(("error", "passes"), [(0.025, True), (0.08, False)])
+def test_only_fp8_throughout_may_be_as_far_off_as_weights_in_fp8_are(lines_of, monkeypatch, error, passes):
+    ours = Problem.ours
+    monkeypatch.setattr(Problem, "ours", lambda problem: ours(problem) * (1 + error * (problem.k.itemsize == 1)))
+    assert ("wrong" not in lines_of("d256, full, 4k")[0]) == passes
+    assert "wrong" in lines_of("d128, dense, two prompts of 4k")[0]
+
+
 def test_a_failing_peer_costs_only_its_figure(lines_of):
     row, *_, note = lines_of("d128, causal, 4k")
     assert [cell.split()[-1] for cell in row.split("|")[3:-1]] == ["(2.00)", "(4.00)", "-"]
@@ -65,7 +73,7 @@ def test_a_failing_peer_costs_only_its_figure(lines_of):
 
 
 def test_quantising_shows_only_in_the_error_on_the_original_inputs(lines_of):
-    cells = lines_of("normal, 1k keys")[0].split("|")[2:-2]
+    cells = lines_of("d128, normal, 1k keys")[0].split("|")[2:-2]
     errors = [[float(figure.strip("()")) for figure in cell.split()] for cell in cells]
     (bf16, cache, e5m2, throughout, _), on_dequantised = zip(*errors, strict=True)
     assert bf16 < 0.5 < cache < throughout < e5m2 < 10
@@ -78,9 +86,9 @@ def test_every_decode_reads_a_large_cache():
         assert problem.k.nbytes * (1 if row.case.v_in_k else 2) >= CACHE_BYTES
 
 
-def test_the_rows_of_errors_share_a_kernel_for_each_type(tmp_path):
+def test_the_rows_of_errors_share_a_kernel_for_each_type_and_head_dim(tmp_path):
     assert worker.record("benchmarks.fp8", SECTIONS["errors"], tmp_path) == {}
-    assert len(list(tmp_path.glob("*.yaml"))) == len([BF16, CACHE, E5M2, THROUGHOUT])
+    assert len(list(tmp_path.glob("*.yaml"))) == 2 * len([BF16, CACHE, E5M2, THROUGHOUT])
 
 
 def test_the_manual_shows_the_published_run(golden):
