@@ -327,7 +327,7 @@ def too_much_for_thin(spec: Spec) -> str | None:
 
 
 def _read_thin(spec: Spec) -> bool:
-    by_default = spec.decode and not (spec.tiler.q or spec.tiler.kv or spec.smem.kv.stages or too_much_for_thin(spec))
+    by_default = spec.decode and not (spec.tiler.q or too_much_for_thin(spec))
     return spec.arch == "sm_90a" and (by_default or spec.tiler.q == THIN_ROWS)
 
 

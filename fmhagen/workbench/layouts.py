@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhagen.codegen.families.backward.rules import BackwardPlan
+from fmhagen.codegen.families.sm90_thin.planner import Sm90ThinPlan
 from fmhagen.codegen.families.sm100.planner import Sm100Plan
 from fmhagen.codegen.model.allocator import round_up
 from fmhagen.codegen.model.hardware import ARCHITECTURES, MMA_MAX_N
@@ -47,12 +48,30 @@ def _of_backward(plan: BackwardPlan) -> list[Fragment]:
 
 def _of_forward(plan: Plan) -> list[Fragment]:
     """Where O is wider than an MMA, it is several such parts."""
+    if isinstance(plan, Sm90ThinPlan):
+        return _of_warp(plan)
     rows, o_columns = ARCHITECTURES[plan.attention.arch].mma_rows, min(plan.tile_v, MMA_MAX_N)
     if isinstance(plan, Sm100Plan):
         rows, o_columns = plan.shape.rows, plan.shape.pv_mma_columns
     qk, pv = _mma(plan, rows, plan.tile_kv, plan.q_source, "K"), _mma(plan, rows, o_columns, plan.p_source, "MN")
     p = _weights(plan, _fp8_mma(rows, o_columns) if plan.fp8_pv else pv)
     return [_accumulator("S", plan, qk), p, _accumulator("O", plan, pv)]
+
+
+def _of_warp(plan: Sm90ThinPlan) -> list[Fragment]:
+    """A warp has its team's keys, and its part of O's columns."""
+    import cutlass
+    from cutlass.cute.nvgpu import warp
+
+    mma = cutlass.cute.make_tiled_mma(warp.MmaF16BF16Op(cutlass.Float16, cutlass.Float32, (plan.tile_q, 8, 16)))
+    keys, columns = (plan.tile_q, plan.tile_kv // plan.teams), (plan.tile_q, plan.pv_columns // plan.parts)
+    s, o = (mma.make_fragment_C(mma.partition_shape_C(shape)) for shape in (keys, columns))
+    p = mma.make_fragment_A(mma.partition_shape_A(keys))
+    return [
+        _held("S", plan, keys, "fp32", s, mma.tv_layout_C),
+        _held("P", plan, keys, plan.operand_dtype, p, mma.tv_layout_A),
+        _held("O", plan, columns, "fp32", o, mma.tv_layout_C),
+    ]
 
 
 def _fp8_mma(rows: int, columns: int) -> Any:

@@ -73,7 +73,8 @@ def test_a_one_hot_v_may_be_wider_than_k():
 
 
 def test_every_case_is_passed_by_some_right_attention():
-    others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward") | test_fp8.OWN
+    others = masked_kernels.cases_run("forward") | weighed_kernels.cases_run("forward")
+    others = others.union(*test_fp8.RIGHT.values())
     assert {case for name in RIGHT for case in cases_of(name)} | others | set(test_calls.RIGHT) == set(CASES)
 
 

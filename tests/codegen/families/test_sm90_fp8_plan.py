@@ -30,7 +30,7 @@ def test_every_head_dim_has_a_plan_within_the_registers(kind, work):
         ({"decode": True}, "sm90_thin"),
         ({"decode": True, "head_dim": 512}, "sm90_thin"),
         ({"decode": True, "tiler": {"q": 64}}, "sm90"),
-        ({"decode": True, "tiler": {"kv": 64}}, "sm90"),
+        ({"decode": True, "tiler": {"kv": 128}, "smem": {"kv": {"stages": 4}}}, "sm90_thin"),
         ({"decode": True, "softmax": {"offset": 3}}, "sm90"),
         ({"mask": {"indices": True}, "head_dim": 512}, "sm90_wide"),
         (SERVING, "sm90"),

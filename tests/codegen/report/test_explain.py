@@ -175,10 +175,23 @@ def test_the_cycles_of_an_fp8_step(explain, types, products, tiles_in_smem):
 @pytest.mark.parametrize(("arch", "head_dim"), [("sm_90a", 128), ("sm_90a", 512), ("sm_100a", 128)])
 def test_fp8_is_named_and_reviewed(explain, arch, head_dim, capsys, tmp_path):
     assert "K and V in e5m2." in explain(arch, head_dim, "kv_dtype: e5m2")
-    assert resources(module_text(Path("spec.yaml")))["FP8"] == "K and V widened to bf16"
+    wide = "fp16, and Q converted to it" if (arch, head_dim) == ("sm_90a", 128) else "bf16"
+    assert resources(module_text(Path("spec.yaml")))["FP8"] == f"K and V widened to {wide}"
     plan = explain(arch, head_dim, "kv_dtype: e4m3\nq_dtype: e4m3", "--json", "--layouts")
     assert (plan["kv_dtype"], plan["q_dtype"], plan["layouts"][1]["dtype"]) == ("e4m3", "e4m3", "fp16")
     assert_agrees_and_fits(Path("spec.yaml"), capsys, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("decode: true", [(16, 32, "fp32", 16), (16, 32, "fp16", 8), (16, 128, "fp32", 64)]),
+        ("q_dtype: e4m3", [(64, 128, "fp32", 64), (64, 128, "e4m3", 16), (64, 256, "fp32", 128)]),
+    ],
+)
+def test_the_fragments_of_16_rows_and_of_p_in_fp8(explain, lines, expected):
+    layouts = explain("sm_90a", 256, f"kv_dtype: e4m3\n{lines}", "--json", "--layouts")["layouts"]
+    assert [(each["rows"], each["columns"], each["dtype"], each["size"]) for each in layouts] == expected
 
 
 def test_the_cycles_of_a_fused_backward_step(explain):
