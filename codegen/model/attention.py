@@ -158,6 +158,10 @@ class Attention:
         return self.normalize and not (self.splits_keys or self.varlen)
 
     @property
+    def widest_head(self) -> int:
+        return max(self.head_dim_qk, self.head_dim_v)
+
+    @property
     def padded_qk(self) -> int:
         """Columns of a Q or K tile in SMEM. TMA fills those past the head with zeros."""
         return round_up(self.head_dim_qk, self.element.swizzle_columns)

@@ -61,7 +61,7 @@ ELEMENTS: dict[DType, Element] = {
     "bf16": Element(2, "BFloat16", headroom=32.0),
     "fp16": Element(2, "Float16", headroom=8.0, has_narrow_range=True),
 }
-FP8_ELEMENTS: dict[FP8, Element] = {  # P is never one of these
+FP8_ELEMENTS: dict[FP8, Element] = {  # P is e4m3 only under an exact maximum, so there is no headroom
     "e4m3": Element(1, "Float8E4M3FN", headroom=0.0),
     "e5m2": Element(1, "Float8E5M2", headroom=0.0),
 }

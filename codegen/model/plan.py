@@ -62,7 +62,7 @@ class Plan(Kernel):
 
     @property
     def fp8_qk(self) -> bool:
-        """Whether Q K' runs on the FP8 tensor cores. All else that is stored in FP8 is widened first."""
+        """Whether Q K' runs on the FP8 tensor cores. A product that does not has its FP8 operands widened."""
         return False
 
     @property

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fmhagen.runtime.call.fp8 import SCALES
 from fmhagen.runtime.call.tensors import DTYPES
 from fmhagen.runtime.interface import Interface
 
-SCALE_DIMS = {"q_scale": ("heads_q",), "k_scale": ("heads_kv",), "v_scale": ("heads_kv",)}  # each may also be 1
+SCALE_DIMS = {name: (heads,) for name, heads in SCALES.items()}  # each may also be 1
 
 
 def fp8_type(interface: Interface, operand: str) -> torch.dtype | None:

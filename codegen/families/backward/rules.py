@@ -54,7 +54,7 @@ def asked_of_hopper(spec: Spec) -> Backward:
 
 
 def is_narrow(attention: Attention) -> bool:
-    return max(attention.head_dim_qk, attention.head_dim_v) <= FUSED_HEAD_DIM
+    return attention.widest_head <= FUSED_HEAD_DIM
 
 
 def fuses(attention: Attention) -> bool:

@@ -10,6 +10,7 @@ from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 
 TEAM_ROWS = 64  # of one wgmma
+MAX_KV_STAGES = 16
 WIDEST_V = 512
 MLA_QK = 576
 HARDWARE_SOFTCAP = 64  # up to this cap, the error of Hopper's tanh moves no logit by 1e-3
@@ -35,7 +36,7 @@ class ForwardPlan(HopperPlan):
 
 
 def is_wide(attention: Attention) -> bool:
-    return max(attention.head_dim_qk, attention.head_dim_v) > MMA_MAX_N
+    return attention.widest_head > MMA_MAX_N
 
 
 def check_head_dims(attention: Attention) -> None:

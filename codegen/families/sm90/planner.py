@@ -11,13 +11,12 @@ from ...model.warps import Channel, Party, Role, barrier_requests, widened_by
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
-from ..hopper.rules import TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
+from ..hopper.rules import MAX_KV_STAGES, TEAM_ROWS, ForwardPlan, cluster_size, refuse_blackwell_keys
 from .shapes import SMALL_HEAD_DIM, Shape, fewer_keys, shapes_for
 
 AMPLE_KV_STAGES = 4  # a K and a V in use, and the next two on their way
 WIDENING_KV_STAGES = 6  # and two that are being widened
 DEEP_KV_STAGES = 8  # past these, SMEM is better spent on a second Q for each team
-MAX_KV_STAGES = 16
 LIGHT_SOFTMAX_HEAD_DIM = 128
 
 
@@ -27,7 +26,7 @@ class Sm90Plan(ForwardPlan):
 
     @property
     def teams(self) -> int:
-        return self.tile_q // TEAM_ROWS
+        return self.shape.teams
 
     @property
     def takes_turns(self) -> bool:

@@ -117,13 +117,13 @@ def _most_teams(spec: Spec, attention: Attention) -> int:
     if attention.decode:
         return 1
     if attention.kv_dtype:
-        return 3 if _widest(attention) <= TEAM_ROWS and attention.cache == "dense" else 2
+        return 3 if attention.widest_head <= TEAM_ROWS and attention.cache == "dense" else 2
     return 4 if _suits_four_teams(spec, attention) else 3
 
 
 def _suits_fp16_q(spec: Spec, attention: Attention) -> bool:
     """In registers a bf16 Q is converted, so that an FP8 cache widens to fp16. A wider head has no room there."""
-    small = _widest(attention) <= SMALL_HEAD_DIM
+    small = attention.widest_head <= SMALL_HEAD_DIM
     return small and not attention.q_dtype and computes_in_fp16(spec, q_in_registers=True)
 
 
@@ -131,11 +131,7 @@ def _suits_four_teams(spec: Spec, attention: Attention) -> bool:
     """A ragged batch has many short tiles, and four teams work on the most at once. With a mask they would spill."""
     a = attention
     plain = not (a.adjusts_scores or a.masked or a.listed or a.dropout or a.kv_dtype or spec.operands.q)
-    return a.planned and a.packed_keys and plain and _widest(a) <= TEAM_ROWS
-
-
-def _widest(attention: Attention) -> int:
-    return max(attention.head_dim_qk, attention.head_dim_v)
+    return a.planned and a.packed_keys and plain and a.widest_head <= TEAM_ROWS
 
 
 def _stages_bias(attention: Attention, tile_kv: int) -> bool:

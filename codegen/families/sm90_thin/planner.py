@@ -10,11 +10,10 @@ from ...model.warps import Channel, Party, Role, barrier_requests
 from ...spec.errors import Fix, Refusal
 from ...spec.schema import Spec
 from ..dealing import board_request, dealing_channels
-from ..hopper.rules import ForwardPlan, check_head_dims, cluster_size, refuse_blackwell_keys
+from ..hopper.rules import MAX_KV_STAGES, ForwardPlan, check_head_dims, cluster_size, refuse_blackwell_keys
 
 PART_COLUMNS = 128  # of O, that a warp holds at most
 PIECE_COLUMNS = 16  # that one MMA covers
-MAX_KV_STAGES = 16
 
 LOAD = Role("load", 0, WARPGROUP_WARPS, 56, "loads, and a warp that deals the tiles")
 ATTEND = Role("attend", LOAD.end_warp, 8, 224, "Q K', softmax and P V on keys of its own, and then the merge")
@@ -81,8 +80,7 @@ def plan_thin(spec: Spec, attention: Attention) -> Sm90ThinPlan:
 
 def _parts(attention: Attention) -> int:
     """The warps among which a head's columns are shared out."""
-    widest = max(attention.head_dim_qk, attention.head_dim_v)
-    return next((parts for parts in (1, 2) if widest <= parts * PART_COLUMNS), 4)
+    return next((parts for parts in (1, 2) if attention.widest_head <= parts * PART_COLUMNS), 4)
 
 
 def _words(attention: Attention) -> dict[str, int]:

@@ -85,4 +85,4 @@ def scatter_scratch(attention: Attention) -> tuple[Argument, ...]:
 
 
 def ctas_an_sm(attention: Attention) -> int:
-    return 2 if max(attention.head_dim_qk, attention.head_dim_v) <= NARROW_HEAD_DIM else 1
+    return 2 if attention.widest_head <= NARROW_HEAD_DIM else 1
